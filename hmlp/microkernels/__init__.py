@@ -1,0 +1,1 @@
+"""Expression graphs become SIMD machine code. Private."""

@@ -1,0 +1,68 @@
+"""The facts about a CPU that shape tiles and blocks."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    """What LLVM compiles for."""
+
+    triple: str
+    cpu: str
+    features: str
+
+
+class Isa(NamedTuple):
+    """A family of vector instructions."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    target: Target  # A typical CPU of the family, for cross-compiling.
+
+
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("sse2", 16, 16, Target("x86_64-unknown-linux-gnu", "x86-64", "")),
+        Isa("avx2", 32, 16, Target("x86_64-unknown-linux-gnu", "haswell", "")),
+        Isa("avx512", 64, 32, Target("x86_64-unknown-linux-gnu", "skylake-avx512", "")),
+        Isa("neon", 16, 32, Target("aarch64-unknown-linux-gnu", "neoverse-n1", "")),
+    )
+}
+
+
+class Cpu(NamedTuple):
+    """Tiles are shaped for `isa` and compiled for `target`; any shape runs correctly on any target."""
+
+    isa: Isa
+    target: Target
+    l1: int  # Bytes of data cache for one core.
+    l2: int
+
+
+def _cache_bytes(index: int, usual: int) -> int:
+    """Linux lists cache sizes; elsewhere the smallest size in common use is safe."""
+    try:
+        text = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
+        return 1024 * int(text.strip().removesuffix("K")) or usual
+    except (OSError, ValueError):
+        return usual
+
+
+@cache
+def host() -> Cpu:
+    features = llvm.get_host_cpu_features()
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
+    if features.get("avx512bw"):
+        name = "avx512"
+    elif features.get("avx2"):
+        name = "avx2"
+    else:
+        name = "neon" if target.triple.startswith(("aarch64", "arm64")) else "sse2"
+    return Cpu(ISAS[name], target, _cache_bytes(0, 32 << 10), _cache_bytes(2, 256 << 10))

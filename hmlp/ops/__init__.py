@@ -1,0 +1,1 @@
+"""Python ops become typed expression graphs. Private."""

@@ -1,0 +1,7 @@
+"""The warning and exceptions that tracing raises."""
+
+
+class PerformanceWarning(UserWarning):
+    """An op cannot be vectorised and runs as a scalar function; the message says why."""
+
+    __module__ = "hmlp"

@@ -1,0 +1,1 @@
+"""Operands become contiguous slivers for the micro-kernel. Private."""
