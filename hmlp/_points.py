@@ -1,0 +1,86 @@
+"""Pairs of point sets: their checks, the dtype they are measured in, and their range of magnitudes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hmlp._operands import Array, as_points, same_device
+from hmlp.gkmx.problem import Operand
+from hmlp.ops.algebra import prepare_op
+
+# A float32 sum of n like terms drifts by up to n / 4 roundings. Past this many it is kept in float64.
+LONGEST_FLOAT32_SUM = 2048
+
+_SCAN_ELEMENTS = 1 << 15  # A piece and its temporaries stay in the L2 cache.
+
+
+def point_sets(X: Any, Y: Any, *, device: bool = False) -> tuple[Array, Array]:
+    """Both arguments as 2-D arrays of one dimension, on one device, unconverted. `Y=None` gives X twice."""
+    X = as_points(X, "X", device=device)
+    if Y is None:
+        return X, X
+    Y = as_points(Y, "Y", device=device)
+    same_device(X=X, Y=Y)
+    if X.shape[1] != Y.shape[1]:
+        raise ValueError(
+            f"X and Y must have the same number of coordinates, but have shapes {X.shape} and {Y.shape}"
+        )
+    return X, Y
+
+
+def result_dtype(X: Array, Y: Array, *weights: Array) -> np.dtype:
+    """The dtype of a built-in function's result. Integer and bool points count as float64."""
+    for name, points in (("X", X), ("Y", Y)):
+        if points.dtype.kind == "c":
+            raise TypeError(
+                f"{name} is complex; put the real and imaginary parts in separate columns, or write a Metric"
+            )
+    dtype = np.result_type(X.dtype, Y.dtype)
+    return np.result_type(dtype if dtype.kind == "f" else np.float64, *(w.dtype for w in weights))
+
+
+def working_dtype(dtype: np.dtype, dimension: int) -> np.dtype:
+    """The dtype in which sums over `dimension` coordinates are kept, for a real result of `dtype`."""
+    return np.dtype(np.float32 if dtype.itemsize <= 4 and dimension <= LONGEST_FLOAT32_SUM else np.float64)
+
+
+def operand(points: Array, dtype: np.dtype) -> Operand:
+    """The points as the engine reads them, converted to `dtype` while they are packed."""
+    if points.dtype.type is dtype.type:
+        return Operand((points,))
+    convert = dtype.type
+    return Operand((points,), prepare_op(lambda x: convert(x), (points.dtype,)))
+
+
+def pieces(points: Array) -> Iterator[tuple[int, Array]]:
+    """Blocks of whole rows, small enough for temporaries of their size, each with its first row's index."""
+    if not isinstance(points, np.ndarray):
+        yield 0, points
+        return
+    step = max(1, _SCAN_ELEMENTS // max(1, points.shape[1]))
+    for start in range(0, len(points), step):
+        yield start, points[start : start + step]
+
+
+def magnitudes(points: Array) -> tuple[float, float]:
+    """Bounds on the least and greatest absolute value other than 0. The second is NaN if any value is."""
+    if points.dtype.kind != "f":
+        return 1.0, 2.0 ** (8 * points.dtype.itemsize)
+    least, greatest = math.inf, 0.0
+    if points.size:
+        for _, piece in pieces(points):
+            sizes = abs(piece)
+            # Floats without a sign are ordered as their bits are, with NaN last. Less one, 0 wraps to the top.
+            bits = sizes.view(f"u{sizes.itemsize}")
+            top = bits.max()
+            bits -= 1
+            bottom = np.array([int(bits.min()) + 1 if top else 0, int(top)], bits.dtype).view(sizes.dtype)
+            low, high = bottom.tolist()
+            if math.isnan(high):
+                return 0.0, high
+            least, greatest = min(least, low or math.inf), max(greatest, high)
+    return least, greatest
