@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,10 @@ class Value:
     @property
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.ref.startswith("%")
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -159,6 +163,13 @@ class Value:
             return self
         return self.code.call(f"llvm.vector.reduce.or.{suffix(BOOL, self.lanes)}", BOOL, 1, self)
 
+    def all(self) -> Value:
+        return ~(~self).any()
+
+    def expect(self, usual: bool) -> Value:
+        """This scalar bool, with a hint that keeps a branch's other side out of the hot code."""
+        return self.intrinsic("expect", usual)
+
     def load(self, dtype: Any, lanes: int = 1) -> Value:
         """Reads adjacent elements at this pointer, at any alignment. A bool takes a byte."""
         dtype = np.dtype(dtype)
@@ -258,6 +269,10 @@ class Function:
         self.line(f"br {condition}, label %{body}, label %{after}\n{body}:")
         yield
         self.line(f"br label %{after}\n{after}:")
+
+    def rarely(self, condition: Value) -> AbstractContextManager[None]:
+        """`when`, for a condition that seldom holds."""
+        return self.when(condition.expect(False))
 
     def either(self, condition: Value) -> Iterator[bool]:
         """If and else: `for holds in code.either(c)` writes its body twice, with True and with False."""
