@@ -1,0 +1,1 @@
+"""Benchmarks of hmlp against its peers. Run `python -m bench --help`."""
