@@ -89,6 +89,16 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out"
     return array
 
 
+def check_disjoint(outs: Iterable[Array]) -> None:
+    """Refuses the members of a tuple or list `out` if two of them share memory."""
+    reaching: list[tuple[int, Array]] = []
+    for (low, high), out in sorted(((_bounds(out), out) for out in outs), key=lambda item: item[0]):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        if any(np.shares_memory(out, other) for _, other in reaching):
+            raise ValueError("two of the arrays in out overlap; each result needs memory of its own")
+        reaching.append((high, out))
+
+
 def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: str = "") -> Array:
     """An uninitialised array on the device of `like`. `hint` tells the user how to do without a huge one."""
     dtype = np.dtype(dtype)
@@ -102,7 +112,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
     except MemoryError:
         pass
     raise MemoryError(
-        f"a {dtype} result of shape {tuple(shape)} takes {size / 2**30:,.1f} GiB, which does not fit in memory"
+        f"a {dtype} result of shape {tuple(shape)} takes {size / 2**30:,.1f} GiB and does not fit in memory"
         + (f"; {hint}" if hint else "")
     )
 
@@ -129,6 +139,13 @@ def detached(array: Array, outs: Iterable[Array]) -> Array:
 
 def _place(array: Array) -> str:
     return "the host" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    """The addresses of the array's first byte, and of the one past its last."""
+    origin = array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
+    spans = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+    return origin + sum(min(0, s) for s in spans), origin + sum(max(0, s) for s in spans) + array.itemsize
 
 
 def _overlaps_itself(array: Array) -> bool:
