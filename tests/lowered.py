@@ -69,3 +69,38 @@ class Lowered:
         self.call(encode(Op(self.graph, values)), self.fault.ctypes.data, table.ctypes.data, count)
         pairs = zip(outputs, self.graph.dtypes, strict=True)
         return [np.stack(output, axis=1).view(dtype)[:count, 0] for output, dtype in pairs]
+
+
+def edge_values(dtype):
+    """The values at which arithmetic in this dtype changes its behaviour."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        sizes = [0, 1, 2, 3, 7, 8, 100, info.bits - 1, info.bits, info.bits + 1, info.max // 2 + 1, info.max]
+        sizes += [2**24 + 1, 2**53 + 1, 2**62 + 2**38 + 1, info.max - 1, info.min]
+        return np.array(sorted({x for n in sizes for x in (n, -n) if info.min <= x <= info.max}), dtype)
+    info = np.finfo(dtype)
+    sizes = [0, 1, 2, 0.3, info.max, info.smallest_subnormal, np.inf]
+    if dtype.kind == "f":
+        sizes += [
+            0.5,
+            1.5,
+            2.5,
+            3,
+            7,
+            100,
+            255.5,
+            2**31,
+            2**63,
+            1e30,
+            info.tiny,
+            info.eps,
+            0.5 - info.eps / 4,
+        ]
+        sizes += [1 / info.eps + offset for offset in (-0.5, 0, 1)]
+    parts = np.array([*sizes, np.nan, *(-float(x) for x in sizes)], info.dtype)
+    if dtype.kind == "f":
+        return parts
+    return np.stack(np.meshgrid(parts, parts), axis=-1).view(dtype).ravel()

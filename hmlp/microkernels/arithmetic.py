@@ -69,6 +69,12 @@ def _power(x: Value, y: Value) -> Value:
     return product.get()
 
 
+def _extreme(wins: Value, x: Value, y: Value, tested: Value) -> Value:
+    """x where it wins or `tested` is NaN, else y."""
+    # The first choice is one instruction on x86. The fence stops LLVM from merging it with the second.
+    return floats.isnan(tested).select(x, wins.select(x, y).intrinsic("arithmetic.fence"))
+
+
 _COMMON: Table = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -111,11 +117,10 @@ _FLOAT: Table = {
     "floor_divide": lambda x, y: floats.divide_with_remainder(x, y)[0],
     "remainder": lambda x, y: floats.divide_with_remainder(x, y)[1],
     "absolute": floats.fabs,
-    # The inner choice is x86's instruction, which gives y where either is NaN.
-    "minimum": lambda x, y: floats.isnan(x).select(x, (x < y).select(x, y)),
-    "maximum": lambda x, y: floats.isnan(x).select(x, (x > y).select(x, y)),
-    "fmin": lambda x, y: floats.isnan(y).select(x, (x < y).select(x, y)),
-    "fmax": lambda x, y: floats.isnan(y).select(x, (x > y).select(x, y)),
+    "minimum": lambda x, y: _extreme(x < y, x, y, x),
+    "maximum": lambda x, y: _extreme(x > y, x, y, x),
+    "fmin": lambda x, y: _extreme(x < y, x, y, y),
+    "fmax": lambda x, y: _extreme(x > y, x, y, y),
     **{
         name: getattr(floats, name)
         for name in "fmod sign copysign isnan isinf isfinite signbit floor ceil trunc rint sqrt".split()

@@ -6,6 +6,7 @@ its context there. An array has its data's address and the offset of its strides
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from hmlp.ops.graph import Native, Op
 _CELL = 16
 _PADDING = [bytes(_CELL - size) for size in range(_CELL + 1)]
 _pair = struct.Struct("QQ").pack
+_word_at = ctypes.c_size_t.from_address
 
 
 def encode(op: Op) -> bytes:
@@ -30,7 +32,9 @@ def encode(op: Op) -> bytes:
     strides: tuple[int, ...] = ()
     for value in values:
         if isinstance(value, np.ndarray):
-            parts.append(_pair(value.ctypes.data, _CELL * len(values) + 8 * len(strides)))
+            # PyArray_DATA: the first field after the object's header. `value.ctypes.data` is far slower.
+            data = _word_at(id(value) + object.__basicsize__).value
+            parts.append(_pair(data, _CELL * len(values) + 8 * len(strides)))
             strides += value.strides
         elif isinstance(value, Native):
             parts.append(_pair(value.address, value.context))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from hmlp.microkernels import elementary, floats
+from hmlp.microkernels import angles, elementary, exponentials, floats
 from hmlp.microkernels.floats import copysign, fabs, isfinite, isinf, isnan
 from hmlp.microkernels.ir import F64, I32, Value, Variable
 from hmlp.microkernels.lanes import Planes, c_function, each_lane, patched
@@ -64,7 +64,9 @@ def _scalar(name: str) -> Callable[[Planes], Planes]:
 
 
 def _exp(z: Planes) -> Planes:
-    return _scalar("cexp")(z)
+    size, (sine, cosine) = exponentials.close_exp(z[0]), angles.sin_and_cos(z[1])
+    usual = isfinite(size) & isfinite(z[1]) & ~angles.is_far(z[1])
+    return patched((size * cosine, size * sine), ~usual, c_function("cexp", 2), *z)
 
 
 def _sqrt(z: Planes) -> Planes:
@@ -117,8 +119,8 @@ def _scaled(z: Planes, factor: float) -> Planes:
 
 def _expm1(z: Planes) -> Planes:
     real = elementary.FUNCTIONS
-    half = real["sin"](z[1] / 2)
-    return real["expm1"](z[0]) * real["cos"](z[1]) - 2 * half * half, real["exp"](z[0]) * real["sin"](z[1])
+    size, half = exponentials.close_exp(z[0]), real["sin"](z[1] / 2)
+    return real["expm1"](z[0]) * real["cos"](z[1]) - 2 * half * half, size * real["sin"](z[1])
 
 
 def _log1p(z: Planes) -> Planes:

@@ -1,29 +1,45 @@
-"""Elementary functions of float32 and float64 vectors."""
+"""The elementary functions of floats, by their ufuncs' names.
+
+Those written here as vector code are within 4 ulp, with or without a fused multiply-add, and right at
+infinities, NaN, signed zeros and subnormals. A lane's result never depends on the other lanes.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
-from hmlp.microkernels.ir import Value
+from hmlp.microkernels import angles, exponentials
+from hmlp.microkernels.floats import at_least, fabs, isinf, sqrt
+from hmlp.microkernels.ir import F32, F64, Value
 from hmlp.microkernels.lanes import c_function, each_lane
 
 
-def _scalar(name: str) -> Callable[..., Value]:
-    return lambda *args: each_lane(c_function(name), *args)[0]
+def hypot(x: Value, y: Value) -> Value:
+    if x.dtype == F32:
+        first, second = x.cast(F64), y.cast(F64)
+        length = sqrt(first * first + second * second).cast(F32)
+    else:
+        # A power of two brings the larger square into range.
+        size, one = at_least(fabs(x), fabs(y)), x.code.constant(1, F64)
+        huge, tiny, factor = size > 2.0**500, size < 2.0**-450, 2.0**600
+        scale = huge.select(1 / factor, tiny.select(factor, one))
+        first, second = x * scale, y * scale
+        length = sqrt(first * first + second * second) * huge.select(factor, tiny.select(1 / factor, one))
+    return (isinf(x) | isinf(y)).select(math.inf, length)
 
 
-def _logaddexp(x: Value, y: Value) -> Value:
-    gap = x.eq(y).select(0, (x - y).intrinsic("fabs"))
-    return (x > y).select(x, y) + _scalar("log1p")(_scalar("exp")(-gap))
+def _from_c(name: str) -> Callable[[Value], Value]:
+    return lambda x: each_lane(c_function(name), x)[0]
 
 
-_SAME = "cbrt hypot exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc"
+_EXPONENTIALS = "exp exp2 expm1 log log2 log10 log1p logaddexp power sinh cosh tanh arcsinh arccosh arctanh"
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    **{name: _scalar(name) for name in _SAME.split()},
-    **{f"arc{name}": _scalar(f"a{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()},
-    "power": _scalar("pow"),
-    "gamma": _scalar("tgamma"),
-    "gammaln": _scalar("lgamma"),
-    "logaddexp": _logaddexp,
+    **{name: getattr(exponentials, name) for name in _EXPONENTIALS.split()},
+    **{name: getattr(angles, name) for name in "sin cos tan arcsin arccos arctan arctan2".split()},
+    **{name: _from_c(name) for name in ("cbrt", "erf", "erfc")},
+    "hypot": hypot,
+    "gamma": _from_c("tgamma"),
+    "gammaln": lambda x: isinf(x).select(x, _from_c("lgamma")(x)),  # SciPy's is -inf at -inf.
 }
-hypot = FUNCTIONS["hypot"]

@@ -1,8 +1,9 @@
-"""Exact operations on floats, from instructions that every target has: none becomes a library call."""
+"""Building blocks for floats, from instructions that every target has: none needs a library symbol."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -109,3 +110,11 @@ def divide_with_remainder(x: Value, y: Value) -> tuple[Value, Value]:
     plain = x / y
     whole = y.eq(0).select(plain, quotient.eq(0).select(copysign(0, plain), whole))
     return whole, crossed.select(rest + y, rest.eq(0).select(copysign(0, y), rest))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power comes first."""
+    total = x.code.constant(coefficients[-1], x.dtype, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total

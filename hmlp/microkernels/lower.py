@@ -23,9 +23,9 @@ _COSTS = {
         6: "divide sqrt floor ceil trunc rint bitwise_count load",
         20: "exp exp2 expm1 hypot",
         30: "log log2 log10 log1p tanh sinh cosh floor_divide remainder fmod",
-        40: "logaddexp sin cos tan arcsin arccos arctan arctan2",
+        40: "logaddexp sin cos tan arcsin arccos arctan arctan2 arcsinh arccosh arctanh",
         100: "power",
-        400: "call cbrt arcsinh arccosh arctanh erf erfc gamma gammaln",
+        400: "call cbrt erf erfc gamma gammaln",
     }.items()
     for name in names.split()
 }
