@@ -165,19 +165,21 @@ class Scope:
             whole &= index.eq(index.lane(0) + self._code.vector(range(index.lanes), I64)).all()
         return array.run(indices, axis, wanted, whole)
 
-    def _some(self, position: int, truth: bool) -> Value:
+    def _some(self, position: int, truth: bool, depth: int = 5) -> Value:
         """Whether a bool node equals `truth` in some live lane.
 
-        Tests of several indices are taken apart, so that each vector test can leave the other's loop.
+        A test of several indices is taken apart, `depth` levels down, so that its parts can leave loops.
         """
         node, (value,) = self._graph.nodes[position], self._known[position]
         if value.lanes == 1:
             return value if truth else ~value
-        if node.op == "invert":
-            return self._some(node.args[0], not truth)
-        if node.op in ("bitwise_and", "bitwise_or") and min(self._known[x][0].lanes for x in node.args) == 1:
-            first, second = (self._some(arg, truth) for arg in node.args)
-            return first | second if (node.op == "bitwise_or") == truth else first & second
+        if depth and node.op == "invert":
+            return self._some(node.args[0], not truth, depth - 1)
+        if depth and node.op in ("bitwise_and", "bitwise_or"):
+            either = (node.op == "bitwise_or") == truth
+            if either or any(self._known[arg][0].lanes == 1 for arg in node.args):
+                first, second = (self._some(arg, truth, depth - 1) for arg in node.args)
+                return first | second if either else first & second
         return ((value if truth else ~value) & self._live).any()
 
     def _record_faults(self) -> None:
