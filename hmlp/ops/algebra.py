@@ -1,0 +1,313 @@
+"""Types the ops of one call together, and gives them as an `Algebra`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hmlp.ops import kinds
+from hmlp.ops.compose import compose, with_inputs
+from hmlp.ops.errors import PerformanceWarning
+from hmlp.ops.fingerprint import remembered
+from hmlp.ops.graph import Algebra, Fold, Native, Op
+from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE, WEAK, Form
+from hmlp.ops.known import recognise
+from hmlp.ops.trace import INDEX, Arguments, Target, Traced, arity, holdable, members_of, trace
+
+_SIGNATURES = {
+    "op1": {2: "(v, term)"},
+    "op2": {2: "(a, b)", 3: "(a, b, p)"},
+    "opkernel": {1: "(v)", 3: "(v, i, j)", 4: "(v, i, j, batch)"},
+    "opreduce": {2: "(c, value)"},
+    "prepare": {1: "(x)", 3: "(x, i, p)", 4: "(x, i, p, batch)"},
+}
+_PACKAGE = __name__.partition(".")[0]
+
+
+def gkmm_algebra(
+    a_dtype: Any,
+    b_dtype: Any,
+    *,
+    op1: Any = operator.add,
+    op2: Any = operator.mul,
+    opkernel: Any = None,
+    init_v: Any = None,
+    dtype: Any = None,
+    acc_dtype: Any = None,
+    start_dtypes: Sequence[Any] | None = None,
+    types_only: bool = False,
+) -> Algebra:
+    """The algebra of a gkmm. With `start_dtypes`, arrays of those dtypes take the place of `init_v`.
+
+    With `types_only`, any callable will do and nothing is compiled, but only the dtypes and the initial
+    values of the result mean anything.
+    """
+    start = None if start_dtypes is None else tuple(start_dtypes)
+
+    def build() -> Algebra:
+        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start, types_only)
+        finish = _finish(opkernel, state, _target(dtype, "dtype"), types_only)
+        return Algebra(fold, finish.op, None, _dtypes(finish.form), finish.form.is_tuple)
+
+    given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, dtype, acc_dtype, start)
+    return _announced(remembered(("gkmm", types_only), given, build))
+
+
+def gkrm_algebra(
+    a_dtype: Any,
+    b_dtype: Any,
+    *,
+    op1: Any = operator.add,
+    op2: Any = operator.mul,
+    opkernel: Any = None,
+    init_v: Any = None,
+    opreduce: Any = operator.add,
+    init_c: Any = None,
+    dtype: Any = None,
+    acc_dtype: Any = None,
+    types_only: bool = False,
+) -> Algebra:
+    """The algebra of a gkrm. `types_only` is as for `gkmm_algebra`."""
+
+    def build() -> Algebra:
+        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, None, types_only)
+        finish = _finish(opkernel, state, None, types_only)
+        reduce, result = remembered(
+            ("opreduce", finish.form, types_only),
+            (opreduce, init_c),
+            lambda: _fold(opreduce, "opreduce", finish.form, init_c, "init_c", None, None, types_only),
+        )
+        if target := _target(dtype, "dtype"):
+            result = target.of(result, "opreduce")
+        return Algebra(fold, finish.op, reduce, _dtypes(result), result.is_tuple)
+
+    given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, opreduce, init_c, dtype, acc_dtype)
+    return _announced(remembered(("gkrm", types_only), given, build))
+
+
+def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
+    """An op on the elements of arrays: `fn(x)`, `fn(x, i, p)` or `fn(x, i, p, batch)`.
+
+    x is a tuple if there are several dtypes.
+    """
+    x = kinds.form([kinds.of_dtype(dtype, "an operand's dtype") for dtype in dtypes], len(dtypes) > 1)
+    arguments = (("x", x), ("i", INDEX), ("p", INDEX), ("batch", INDEX))
+    return _typed(fn, "prepare", arguments[: _count(fn, "prepare")], None, False).op
+
+
+def _dtypes(form: Form) -> tuple[np.dtype, ...]:
+    return tuple([NOMINAL[kind] for kind, _ in form.types])
+
+
+def _target(dtype: Any, option: str) -> Target | None:
+    if dtype is None:
+        return None
+    several = isinstance(dtype, tuple | list)
+    return Target(
+        option, tuple([kinds.of_dtype(d, option) for d in (dtype if several else [dtype])]), several
+    )
+
+
+def _count(op: Any, name: str) -> int:
+    """How many arguments to pass."""
+    count, allowed = arity(op, name), _SIGNATURES[name]
+    if count == -1:
+        return min(allowed)
+    if count not in allowed:
+        raise TypeError(
+            f"{name} must take {' or '.join(allowed.values())}, but it requires {count} arguments"
+        )
+    return count
+
+
+def _typed(op: Any, name: str, arguments: Arguments, target: Target | None, types_only: bool) -> Traced:
+    traced = trace(op, name, arguments, target)
+    if isinstance(traced, Traced):
+        return traced
+    from hmlp.ops import scalar  # Imports Numba.
+
+    return scalar.untraced(op, name, arguments, target, traced, types_only)
+
+
+def _finish(opkernel: Any, state: Form, target: Target | None, types_only: bool) -> Traced:
+    if opkernel is None:
+        return _typed(_unchanged, "op1", (("v", state),), target, types_only)
+    arguments = (("v", state), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
+    return _typed(opkernel, "opkernel", arguments[: _count(opkernel, "opkernel")], target, types_only)
+
+
+def _unchanged(v: Any) -> Any:
+    return v
+
+
+def _product(
+    a_dtype: Any, b_dtype: Any, op1: Any, op2: Any, init_v: Any, acc_dtype: Any, start: Any, types_only: bool
+) -> tuple[Fold, Form]:
+    """The fold over p, and the form of its accumulator."""
+
+    def build() -> tuple[Fold, Form]:
+        a, b = kinds.of_dtype(a_dtype, "the dtype of A"), kinds.of_dtype(b_dtype, "the dtype of B")
+        acc = _target(acc_dtype, "acc_dtype")
+        arguments = (("a", kinds.form([a])), ("b", kinds.form([b])), ("p", INDEX))[: _count(op2, "op2")]
+        term = _term(op2, arguments, acc, types_only)
+        fold, state = remembered(
+            ("op1", term.form, acc, types_only),
+            (op1, init_v, start),
+            lambda: _fold(op1, "op1", term.form, init_v, "init_v", acc, start, types_only),
+        )
+        return fold._replace(step=compose(fold.step, term.op, fold.known == "add")), state
+
+    return remembered(("product", types_only), (a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start), build)
+
+
+def _term(op2: Any, arguments: Arguments, acc: Target | None, types_only: bool) -> Traced:
+    """op2, with the casts that `acc_dtype` puts before and after it."""
+    if acc is None:
+        return _typed(op2, "op2", arguments, None, types_only)
+    if acc.is_tuple:  # Operands are widened only to a sole dtype, and only a like tuple is cast.
+        if len(set(acc.kinds)) == 1:
+            return _term(op2, arguments, Target(acc.option, acc.kinds[:1], False), types_only)
+        term = _typed(op2, "op2", arguments, None, types_only)
+        alike = term.form.matches(kinds.form(acc.kinds, True))
+        return _typed(op2, "op2", arguments, acc, types_only) if alike else term
+    (wide,) = acc.kinds
+    widened = tuple(
+        (name, kinds.form([wide]))
+        if name != "p" and np.can_cast(NOMINAL[form.types[0].kind], NOMINAL[wide])
+        else (name, form)
+        for name, form in arguments
+    )
+    term = _typed(op2, "op2", widened, acc, types_only)
+    sources = {name: COMPUTED[form.types[0].kind] for name, form in arguments}
+    return term._replace(op=with_inputs(term.op, sources))
+
+
+def _fold(
+    op: Any,
+    name: str,
+    term: Form,
+    init: Any,
+    init_name: str,
+    acc: Target | None,
+    start: Any,
+    types_only: bool,
+) -> tuple[Fold, Form]:
+    """A fold whose step takes c0.. and x0.., and the form of its state."""
+    _count(op, name)
+    values = None
+    if start is not None:
+        is_tuple = len(start) > 1 or (term.is_tuple and len(term.types) == 1)
+        state, init_name = kinds.form([kinds.of_dtype(d, "the dtype of out") for d in start], is_tuple), "out"
+    elif init is not None:
+        values = members_of(init, init_name)
+        state = Form(tuple([holdable(kinds.type_of(x), init_name) for x in values]), isinstance(init, tuple))
+    else:
+        state = term.strong()
+    needs_init = TypeError(
+        f"{init_name} is required, because {name} is not add, mul, min, max, and, or, xor or logaddexp"
+    )
+
+    def step(state: Form, target: Target | None = None) -> Traced:
+        try:
+            traced = _typed(op, name, (("c", state), ("x", term)), target, types_only)
+        except (TypeError, IndexError) as error:
+            if init is None and start is None and not term.is_tuple and "subscript" in str(error):
+                raise needs_init from error
+            raise
+        if not traced.form.matches(state):
+            if init is None and start is None:
+                raise needs_init
+            raise TypeError(f"{name} gives {traced.form}, but {init_name} is {state}")
+        return traced
+
+    if acc is not None:
+        state = acc.of(state, "op1")
+        traced = step(state, acc)
+    else:
+        state, traced = _settled(step, state, values, start is None)
+    known = None if traced.op.values else recognise(traced.op.graph, state, term)
+    if values is not None:
+        first = tuple(
+            [_initial(x, kind, init_name) for x, (kind, _) in zip(values, state.types, strict=True)]
+        )
+    elif known is not None:
+        first = known.init
+    elif start is not None:
+        first = tuple([COMPUTED[kind].type(0) for kind, _ in state.types])
+    else:
+        raise needs_init
+    if known is None:
+        return Fold(traced.op, first), state
+    return Fold(traced.op, first, known.name, known.identity, known.merge), state
+
+
+def _settled(
+    step: Callable[..., Traced], state: Form, values: list[Any] | None, adapts: bool
+) -> tuple[Form, Traced]:
+    """The narrowest form that holds the initial state and every later one, with the step for it."""
+    traced = step(state)
+    if adapts:  # A default or a Python literal takes the step's type if it can.
+        given = values or [None] * len(state.types)
+        types = [
+            new if x is None or (old.kind in WEAK and _holds(new.kind, x)) else kinds.join((old, new))
+            for old, new, x in zip(state.types, traced.form.types, given, strict=True)
+        ]
+        first = Form(tuple(types), state.is_tuple).strong()
+        if first != state:
+            state, traced = first, step(first)
+    while True:
+        pairs = zip(state.types, traced.form.types, strict=True)
+        wider = Form(tuple(map(kinds.join, pairs)), state.is_tuple)
+        if wider == state:
+            break
+        state, traced = wider, step(wider)
+    if traced.form != state:
+        traced = step(state, Target("acc_dtype", tuple([kind for kind, _ in state.types]), True))
+    return state, traced
+
+
+def _holds(kind: str, value: Any) -> bool:
+    """Whether a Python number is of the kind's class or a lower one, or is a bool in all but name."""
+    if COMPUTED[kind].kind == "b":
+        return value in (0, 1)
+    return kinds.promote(kind, kinds.OF_CLASS[type(value)]) == kind
+
+
+def _initial(value: Any, kind: str, name: str) -> np.generic:
+    dtype = COMPUTED[kind]
+    if dtype.kind != "c" and value.imag == 0:
+        value = value.real
+    if kind in RANGE:
+        fits = (
+            value.imag == 0
+            and RANGE[kind][0] <= np.asarray(value).item() <= RANGE[kind][1]
+            and value % 1 == 0
+        )
+    else:
+        fits = dtype.kind == "c" or value.imag == 0
+    if not fits:
+        raise ValueError(f"{name} has the value {value}, which the accumulator's dtype {dtype} cannot hold")
+    with np.errstate(over="ignore"):
+        return dtype.type(value)
+
+
+def _announced(algebra: Algebra) -> Algebra:
+    """Warn once, at the user's line, if any op runs as a scalar function."""
+    values = (
+        algebra.fold.step.values
+        + algebra.finish.values
+        + (algebra.reduce.step.values if algebra.reduce else ())
+    )
+    reasons = [value.reason for value in values if type(value) is Native and value.address]
+    if reasons:
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+            frame, level = frame.f_back, level + 1
+        message = f"{'; '.join(reasons)}. It runs one element at a time, which is far slower."
+        warnings.warn(message, PerformanceWarning, stacklevel=level)
+    return algebra

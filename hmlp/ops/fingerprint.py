@@ -1,0 +1,90 @@
+"""Keys under which a trace may be reused: equal keys mean equal behaviour, so nothing goes stale."""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hmlp.ops import code, kinds
+from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
+
+T = TypeVar("T")
+
+_PURE_BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list map max min pow range
+    reversed round sorted sum tuple type zip ArithmeticError IndexError OverflowError ValueError ZeroDivisionError"""
+_FIXED = {
+    id(value)
+    for value in (
+        *(None, True, False, math, cmath, np, operator),
+        *kinds.OF_CLASS,
+        *(getattr(builtins, name) for name in _PURE_BUILTINS.split()),
+        *(f for m in (math, cmath, operator) for f in vars(m).values() if type(f) is BuiltinFunctionType),
+        *(f for f in vars(np).values() if type(f) is np.ufunc),
+    )
+}
+_READS_STATE = frozenset("random load loadtxt fromfile __globals__ __closure__".split())
+_DEEPEST = 6
+
+
+class Changeable(Exception):
+    """The value may behave differently next time without looking different."""
+
+
+def fingerprint(value: Any, depth: int = 0) -> Hashable:
+    if id(value) in _FIXED:
+        return id(value)
+    cls = type(value)
+    if cls is float:
+        return value.hex()  # Tells 0.0 from -0.0.
+    if cls in (int, str, np.ufunc) or isinstance(value, np.dtype):
+        return cls, value
+    if cls in kinds.OF_CLASS:
+        return cls, np.asarray(value).tobytes()
+    if depth < _DEEPEST:
+        if cls is FunctionType:
+            return _function(value, depth + 1)
+        if cls is tuple and len(value) <= MAX_TUPLE:
+            return tuple([fingerprint(member, depth + 1) for member in value])
+        if cls is functools.partial:
+            return cls, fingerprint((value.func, value.args, *value.keywords.items()), depth + 1)
+        if cls is ModuleType and value.__name__ == "scipy.special":
+            return value
+        if code.python_source(value) is not value:
+            return fingerprint(code.python_source(value), depth + 1)
+    raise Changeable
+
+
+def _function(function: FunctionType, depth: int) -> Hashable:
+    facts = code.facts(function.__code__)
+    if facts.imports or function.__dict__ or not _READS_STATE.isdisjoint(facts.attributes):
+        raise Changeable
+    parts = [code.global_value(function, name) for name in facts.globals]
+    if function.__closure__:
+        parts += map(code.cell_value, function.__closure__)
+    if function.__defaults__ or function.__kwdefaults__:
+        parts += function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+    return function.__code__, *[fingerprint(part, depth) for part in parts]
+
+
+@functools.lru_cache(4 * CACHED_TRACES)
+def _box(key: Hashable) -> list[Any]:
+    return []
+
+
+def remembered(tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T]) -> T:
+    """`compute()`, which depends on the tag and the values alone, reused where the values allow."""
+    try:
+        box = _box((tag, *[fingerprint(value) for value in values]))
+    except Changeable:
+        return compute()
+    if not box:
+        box.append(compute())
+    return box[0]

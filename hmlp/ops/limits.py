@@ -1,0 +1,12 @@
+"""How large an op may be, and how much tracing remembers."""
+
+MAX_PATHS = 256  # Ways through one op's branches. Past it the op runs as a scalar function.
+MAX_NODES = 4096  # Distinct operations over all those paths. Likewise.
+MAX_TUPLE = 64  # Members of an accumulator or a result. Past it the call is refused.
+MAX_INDEX = 2**40  # Overflow checks assume that i, j, p and batch stay below this.
+
+# `min` and `max` of differing types split the path, which is exact, until it has this many decisions.
+MAX_TYPE_FORKS = 3
+
+CACHED_TRACES = 512  # In each cache. An entry is a few kilobytes.
+CACHED_NATIVES = 32

@@ -1,0 +1,241 @@
+"""Runs an op on symbols, once for each path through its branches, and merges the paths into a graph."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp.ops import code, kinds, standins
+from hmlp.ops.builder import FALSE, TRUE
+from hmlp.ops.captured import Selection
+from hmlp.ops.errors import Untraceable
+from hmlp.ops.fingerprint import remembered
+from hmlp.ops.graph import Op
+from hmlp.ops.kinds import COMPUTED, Form, Type
+from hmlp.ops.limits import MAX_INDEX, MAX_TUPLE
+from hmlp.ops.recorder import Recorder, operand, type_of
+from hmlp.ops.symbol import Symbol
+
+INDEX = Form((Type("int", (0, MAX_INDEX)),))
+
+# Each argument's name and form. The members of v, c and x are the inputs v0, v1 and so on.
+Arguments = tuple[tuple[str, Form], ...]
+
+
+class Target(NamedTuple):
+    """What an op's result is cast to, and the option that asks for it."""
+
+    option: str
+    kinds: tuple[str, ...]
+    is_tuple: bool  # If not, the one kind serves every member.
+
+    def of(self, result: Form, name: str) -> Form:
+        wanted = kinds.form(self.kinds, True)
+        if not self.is_tuple:
+            wanted = kinds.form(self.kinds * len(result.types), result.is_tuple)
+        elif len(self.kinds) != len(result.types):
+            raise ValueError(f"{self.option} has {len(self.kinds)} dtypes, but {name} gives {result}")
+        for (source, _), (kind, _) in zip(result.types, wanted.types, strict=True):
+            if COMPUTED[source].kind == "c" and COMPUTED[kind].kind not in "cb":
+                raise TypeError(
+                    f"{self.option}={kind} would discard the imaginary part of the result of {name}"
+                )
+        return Form(wanted.types, result.is_tuple)
+
+
+class Traced(NamedTuple):
+    op: Op
+    form: Form
+
+
+class _Path(NamedTuple):
+    script: list[tuple[int, bool]]
+    members: list[Any] | None  # None if the op raised.
+    faults: dict[Hashable, int]
+
+
+def input_names(name: str, form: Form) -> list[str]:
+    return [f"{name}{at}" for at in range(len(form.types))] if name in ("v", "c", "x") else [name]
+
+
+def members_of(value: Any, what: str) -> list[Any]:
+    """The scalars in an op's result or an initial value."""
+    given = value if isinstance(value, tuple) else (value,)
+    if not 1 <= len(given) <= MAX_TUPLE:
+        raise ValueError(f"{what} is a tuple of {len(given)}; a tuple may have 1 to {MAX_TUPLE} members")
+    members = [operand(member) for member in given]
+    for member, found in zip(given, members, strict=True):
+        if found is None:
+            cls = "ndarray" if type(member) is Selection else member.__class__.__name__
+            raise TypeError(f"{what} must be a number or a flat tuple of numbers, but has type {cls}")
+    return members
+
+
+def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None) -> Traced | str:
+    """The op's graph, or else the reason why it has none."""
+
+    def attempt() -> Traced | str:
+        try:
+            with np.errstate(all="ignore"):
+                return _trace(op, name, arguments, target)
+        except Untraceable as refusal:
+            return str(refusal)
+
+    return remembered((name, arguments, target), (op,), attempt)
+
+
+def _trace(op: Any, name: str, arguments: Arguments, target: Target | None) -> Traced:
+    r = Recorder(name, Symbol)
+    args = []
+    for argument, form in arguments:
+        symbols = [
+            r.symbol(r.emit("input", COMPUTED[kind], (), label), kind, bounds)
+            for label, (kind, bounds) in zip(input_names(argument, form), form.types, strict=True)
+        ]
+        args.append(tuple(symbols) if form.is_tuple else symbols[0])
+    paths, is_tuple = _explore(r, standins.runnable(op, standins.Tracing(r)), args)
+
+    columns = zip(*[path.members for path in paths if path.members is not None], strict=True)
+    form = Form(tuple([kinds.join(map(type_of, column)) for column in columns]), is_tuple)
+    form = Form(tuple([holdable(member, f"the result of {name}") for member in form.types]), is_tuple)
+    if target is not None:
+        form = target.of(form, name)
+    r.replay([])
+    results, faults = _merge(r, paths, 0, form)
+    assert results is not None
+    r.check_size()
+    live = [key for key, node in faults.items() if node != FALSE]
+    graph, slots = r.finish(results, [faults[key] for key in live])
+    return Traced(
+        Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live])), form
+    )
+
+
+def holdable(member: Type, what: str) -> Type:
+    """The type, or uint64 for a Python int past int64."""
+    if member.bounds is None or kinds.within(member.bounds, "int"):
+        return member
+    if not kinds.within(member.bounds, "uint64"):
+        raise ValueError(f"{what} is an integer that does not fit in 64 bits")
+    return Type("uint64")
+
+
+def _explore(r: Recorder, function: Callable[..., Any], args: list[Any]) -> tuple[list[_Path], bool]:
+    """Every path, depth first with the true branch first, and whether the results are tuples."""
+    paths: list[_Path] = []
+    shapes: set[tuple[bool, int]] = set()
+    while True:
+        members = None
+        try:
+            result = function(*args)
+        except Exception as error:
+            _record(r, error, len(paths))
+        else:
+            if r.refusal or r.printed:
+                r.refuse("it turns a value into text")
+            members = members_of(result, f"the result of {r.name}")
+            shapes.add((isinstance(result, tuple), len(members)))
+        if r.depth < len(r.script):
+            r.refuse("it takes different steps each time that it is called")
+        paths.append(_Path(r.script, members, r.faults))
+        script = r.script.copy()
+        while script and not script[-1][1]:
+            script.pop()
+        if not script:
+            break
+        r.replay([*script[:-1], (script[-1][0], False)])
+    if not shapes:
+        raise r.errors[0]()
+    if len(shapes) > 1:
+        found = " and ".join(f"a tuple of {n}" if is_tuple else "a scalar" for is_tuple, n in sorted(shapes))
+        raise TypeError(f"{r.name} must give the same kind of result on every path, but gives {found}")
+    return paths, shapes.pop()[0]
+
+
+def _record(r: Recorder, error: Exception, key: int) -> None:
+    """Make an exception that ended a path into a fault of that path."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    deliberate = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    ours = last.tb_frame.f_globals.get("__package__") == __package__
+    # Any other TypeError may be a complaint about the symbol rather than about the value.
+    if r.refusal or isinstance(error, RecursionError) or (isinstance(error, TypeError) and not deliberate):
+        r.refuse(f"tracing it raised {type(error).__name__}: {error}")
+    if ours and deliberate:
+        r.errors[key] = functools.partial(type(error), f"{r.name}: {error}")
+    else:
+        r.errors[key] = functools.partial(_revived, type(error), error.args, dict(vars(error)), r.name)
+    r.faults[key] = TRUE
+
+
+def _revived(cls: type[Exception], args: tuple[Any, ...], state: dict[str, Any], name: str) -> Exception:
+    error = cls.__new__(cls, *args)
+    error.args = args
+    vars(error).update(state, __notes__=[*state.get("__notes__", ()), f"Raised by {name}."])
+    return error
+
+
+def _merge(
+    r: Recorder, paths: list[_Path], depth: int, form: Form
+) -> tuple[list[int] | None, dict[Any, int]]:
+    """The results and the faults of paths that share their first `depth` decisions."""
+    if len(paths) == 1:
+        _, members, faults = paths[0]
+        return members and [
+            r.force(x, kind) for x, (kind, _) in zip(members, form.types, strict=True)
+        ], faults
+    condition = paths[0].script[depth][0]
+    split = sum(path.script[depth][1] for path in paths)
+    yes, yes_faults = _merge(r, paths[:split], depth + 1, form)
+    no, no_faults = _merge(r, paths[split:], depth + 1, form)
+    faults = {
+        key: r.select(condition, yes_faults.get(key, FALSE), no_faults.get(key, FALSE))
+        for key in yes_faults | no_faults
+    }
+    if yes is None or no is None:
+        return yes or no, faults
+    return [r.select(condition, x, y) for x, y in zip(yes, no, strict=True)], faults
+
+
+# Builtins whose signatures are missing or do not say how they are used.
+_ARITIES = {
+    id(f): 2 for f in (min, max, complex, math.hypot, math.gcd, math.lcm, operator.add, operator.mul)
+} | {id(f): 1 for f in (*kinds.OF_CLASS.keys() - {complex}, math.log, *standins.CMATH)}
+
+
+def arity(op: Any, name: str) -> int:
+    """How many positional arguments the op requires; -1 if it takes any number."""
+    if id(op) in _ARITIES:
+        return _ARITIES[id(op)]
+    op = code.python_source(op)
+    if type(op) is FunctionType and not op.__dict__:
+        source = op.__code__
+        if not source.co_kwonlyargcount and not source.co_flags & inspect.CO_VARARGS:
+            return source.co_argcount - len(op.__defaults__ or ())
+    if isinstance(op, np.ufunc):
+        return op.nin
+    if not callable(op):
+        raise TypeError(f"{name} must be callable, not {type(op).__name__}")
+    if type(op) is functools.partial and (isinstance(op.func, np.ufunc) or id(op.func) in _ARITIES):
+        return max(arity(op.func, name) - len(op.args), 1)
+    if isinstance(op, operator.itemgetter | operator.attrgetter | operator.methodcaller):
+        return 1
+    try:
+        parameters = inspect.signature(op).parameters.values()
+    except (TypeError, ValueError):
+        return -1
+    required = [p for p in parameters if p.default is p.empty]
+    for p in required:
+        if p.kind is p.KEYWORD_ONLY:
+            raise TypeError(f"{name} has a keyword-only parameter without a default: {p.name}")
+    count = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in required)
+    return -1 if count == 0 and any(p.kind is p.VAR_POSITIONAL for p in required) else count
