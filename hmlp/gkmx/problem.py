@@ -7,6 +7,7 @@ With a of shape (..., m, k) and b of shape (..., n, k), for every batch member, 
         v = algebra.fold.step(v, a[i, p], b[j, p], p)
     the sink receives algebra.finish(v, i, j, batch)
 
+Several problems in one run count as batch members 0, 1, 2... and share their ops and captured values.
 Every array has the same leading batch axes (broadcast them first) and any strides. Nothing that is
 written may overlap anything that is read, except that element (i, j) of a `Store` may be read as
 element (i, j) of `start`, or by `finish` for that same (i, j).
@@ -49,6 +50,7 @@ class Reduce(NamedTuple):
     """out[i] = `algebra.reduce` over j of the values."""
 
     out: tuple[Array, ...]  # (..., m), of any dtype.
+    start: tuple[Array, ...] | None = None  # (..., m), in place of `algebra.reduce.init`. CPU only.
 
 
 class Weigh(NamedTuple):

@@ -26,7 +26,9 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _optimized(text: str, target: Target, context: llvm.ContextRef) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def _optimized(
+    text: str, target: Target, context: llvm.ContextRef
+) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     _initialize()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True

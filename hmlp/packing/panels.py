@@ -6,7 +6,7 @@ stored depth first, which is the order in which the micro-kernel reads it::
     target[sliver, p, lane] = source[min(sliver * lanes + lane, width - 1), p]
 
 The padding repeats the last element, so a padded lane only ever computes what a real one does. No byte
-outside the block is read, and up to SLACK bytes after the last sliver are overwritten.
+outside the block is read, and up to 32 bytes after the last sliver are overwritten.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from typing import Any
 from hmlp.packing import raw
 from hmlp.packing.compiled import entry_point, internal
 
-SLACK = 64
 _BAND = 8  # Source rows read side by side: few enough for the hardware prefetcher and for L1's ways.
 
 
@@ -62,7 +61,9 @@ def _copy_slivers(target: int, source: int, along: int, slivers: int, depth: int
 
 
 @internal
-def _transpose_sliver(target: int, source: int, across: int, live: int, depth: int, lanes: int, size: int) -> None:
+def _transpose_sliver(
+    target: int, source: int, across: int, live: int, depth: int, lanes: int, size: int
+) -> None:
     """A sliver that is contiguous along its depth, which is a multiple of the square's side."""
     side, pitch = 32 // size, lanes * size
     # Backwards, so that what a partial square writes past its row is overwritten by the first square.
@@ -81,7 +82,9 @@ def _transpose_sliver(target: int, source: int, across: int, live: int, depth: i
             to += side * pitch
 
 
-def _pack(target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int) -> None:
+def _pack(
+    target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int
+) -> None:
     """`across` and `along` are the source's byte strides over the width and over the depth."""
     pitch = lanes * size
     whole = width // lanes if across == size else 0

@@ -1,0 +1,85 @@
+"""Derives the tile from the registers, and the blocks from the caches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hmlp.microkernels.cpu import Cpu, Isa
+from hmlp.microkernels.lower import cost
+from hmlp.microkernels.memory import plane_dtypes
+from hmlp.ops.graph import Graph
+
+HEAVY = 12  # A step that costs more gains nothing from sharing loads, and only compiles slower unrolled.
+_NO_REGISTER = {"input", "const", "fma", "negative", "real", "imag", "complex", "less"}
+
+
+class Tile(NamedTuple):
+    rows: int
+    lanes: int
+    unroll: int
+
+
+class Blocks(NamedTuple):
+    rows: int  # MC
+    lanes: int  # NC
+    depth: int  # KC
+
+
+def ceil_div(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def round_up(length: int, unit: int) -> int:
+    return ceil_div(length, unit) * unit
+
+
+def even(length: int, most: int, unit: int = 1) -> int:
+    """The size, in whole units, that covers `length` in equal blocks of about `most` at most."""
+    length = max(length, 1)
+    return round_up(ceil_div(length, ceil_div(length, round_up(most, unit))), unit)
+
+
+def vector_lanes(isa: Isa, step: Graph, lane_dtype: np.dtype) -> int:
+    narrowest = min(plane.itemsize for plane in plane_dtypes(step.dtypes))
+    return isa.vector_bytes // max(narrowest, plane_dtypes([lane_dtype])[0].itemsize)
+
+
+def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
+    """The largest tile that leaves registers for the operands and for the step's temporaries."""
+    unit, work = vector_lanes(isa, step, lane_dtype), cost(step)
+    if work > HEAVY * len(plane_dtypes(step.dtypes)):
+        return Tile(2 if work < 8 * HEAVY else 1, min(64, 2 * unit), 1)
+    temporaries = sum(
+        node.op not in _NO_REGISTER and n not in step.results for n, node in enumerate(step.nodes)
+    )
+    spare = isa.registers - min(temporaries, 3) - len(plane_dtypes([lane_dtype])) - (isa.name == "sse2")
+    for vectors in (3 if isa.name == "neon" else 2, 1):  # NEON has as many registers as AVX-512, but narrow.
+        lanes = min(64, vectors * unit)
+        state, operand = (
+            sum(ceil_div(lanes * plane.itemsize, isa.vector_bytes) for plane in plane_dtypes(dtypes))
+            for dtypes in (step.dtypes, [lane_dtype])
+        )
+        rows = min((spare - operand) // state, 8 if isa.name == "neon" else 12)
+        if rows >= 4:
+            break
+    return Tile(max(rows, 1), lanes, 4 if work <= 4 else 2 if work <= 8 else 1)
+
+
+def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
+    """Reshapes a tile for a problem that is thinner than it."""
+    height, width = even(rows, shape.rows), shape.lanes
+    if 3 * height <= shape.rows:  # Few rows: more vectors keep as many sums in flight.
+        width = min(64, 2 * width)
+    while width > unit and width >= 2 * lanes and width % 2 == 0:
+        width //= 2
+    if 2 * lanes <= unit:
+        width = 1 << (lanes - 1).bit_length()
+    return Tile(height, width, shape.unroll)
+
+
+def blocks(cpu: Cpu, shape: Tile, lane_size: int, row_size: int, depth: int) -> Blocks:
+    """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
+    kc = even(depth, min(512, max(128, cpu.l1 // 2 // (shape.lanes * lane_size))), shape.unroll)
+    return Blocks(min(384, cpu.l2 // 3 // (kc * row_size)), 1024, kc)

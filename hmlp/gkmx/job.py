@@ -1,0 +1,224 @@
+"""Writes a schedule and its arrays into a job table, and runs that in slices."""
+
+from __future__ import annotations
+
+import math
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from hmlp.gkmx import table
+from hmlp.gkmx.blocks import ceil_div
+from hmlp.gkmx.launch import launch
+from hmlp.gkmx.nest import nest
+from hmlp.gkmx.plan import Schedule, shape_of
+from hmlp.gkmx.problem import Nearest, Problem, Store, Weigh
+from hmlp.gkmx.progress import tracking
+from hmlp.microkernels import convert, frame, tile
+from hmlp.microkernels.cpu import host
+from hmlp.microkernels.jit import Compiled
+from hmlp.microkernels.lower import encode
+from hmlp.microkernels.sweep import Kernel
+from hmlp.ops.graph import Op
+from hmlp.packing.panels import packer
+
+SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the progress bar moves.
+KEPT_SCRATCH = (
+    64 << 20
+)  # Fresh pages cost more than packing into them, so this much is kept for the next call.
+_NO_BAND = 1 << 60
+_spare_scratch: list[tuple[np.ndarray, int]] = []
+
+Hits = Callable[[np.ndarray], None]
+
+
+@lru_cache(maxsize=128)
+def compiled(source: Kernel | convert.Converter) -> Compiled:
+    function = tile.generate(source) if isinstance(source, Kernel) else convert.generate(source)
+    return Compiled(function, host().target)
+
+
+def _take_scratch(size: int) -> tuple[np.ndarray, int]:
+    """Memory and its address, which is a multiple of 64."""
+    try:
+        scratch = _spare_scratch.pop()
+        if scratch[0].size >= size:
+            return scratch
+    except IndexError:
+        pass
+    memory = np.empty(size + 64, np.uint8)
+    skip = -memory.ctypes.data % 64
+    return memory[skip : skip + size], memory.ctypes.data + skip
+
+
+def arrays_of(problem: Problem, sink_arrays: Sequence[np.ndarray], along_j: bool) -> list[np.ndarray]:
+    """A problem's arrays, in the order of the views."""
+    b = problem.b.arrays if problem.b.packed is None else (problem.b.packed,)
+    return [
+        *(problem.start or ()),
+        *sink_arrays,
+        *((*b, *problem.a.arrays) if along_j else (*problem.a.arrays, *b)),
+    ]
+
+
+def _ops(problem: Problem, along_j: bool) -> tuple[Op | None, ...]:
+    """In the order of the frame's slots."""
+    algebra, shortcut = problem.algebra, problem.shortcut
+    lane, row = (problem.b, problem.a) if along_j else (problem.a, problem.b)
+    hazard, fast = (shortcut.hazard, shortcut.step) if shortcut else (None, None)
+    reduce = algebra.reduce.step if algebra.reduce else None
+    return lane.prepare, row.prepare, hazard, algebra.fold.step, fast, algebra.finish, reduce
+
+
+class Job:
+    """A table that lacks only addresses and captured values, so it serves every call of one layout."""
+
+    def __init__(
+        self,
+        plan: Schedule,
+        problems: Sequence[Problem],
+        arrays: Sequence[Sequence[np.ndarray]],
+        batches: Sequence[int],
+    ) -> None:
+        self.plan, self.nest = plan, nest()
+        self._code = [
+            source and compiled(source) for source in (plan.kernel, plan.fast_kernel, *plan.converters)
+        ]
+        self.total = sum(count * m * n * max(k, 1) for count, m, n, k in map(shape_of, problems))
+        self._address_at: list[int] = []
+        words = self._header(problems[0], arrays[0])
+        words[table.PROBLEMS], words[table.PROBLEMS_AT] = len(problems), len(words)
+        for problem, views, batch in zip(problems, arrays, batches, strict=True):
+            self._append_problem(words, problem, views, batch)
+        words[table.PROBLEM_WORDS] = (len(words) - words[table.PROBLEMS_AT]) // len(problems)
+        words[table.GRAB] = max(1, min(64, words[table.TASKS] // (64 * plan.workers)))
+        # Eight spare words keep each worker's record off its neighbours' cache lines.
+        size = table.FRAME + frame.VIEWS + frame.VIEW_WORDS * len(arrays[0]) + 8
+        words[table.WORKERS_AT], words[table.WORKER_WORDS] = len(words) + 8, size
+        self._workers = [len(words) + 8 + worker * size for worker in range(plan.workers)]
+        self._words = array("q", words + [0] * (8 + plan.workers * size))
+
+    def _header(self, problem: Problem, arrays: Sequence[np.ndarray]) -> list[int]:
+        plan, kernel, sink = self.plan, self.plan.kernel, problem.sink
+        words = [0] * table.ITEM_SIZES + [view.itemsize for view in arrays]
+        sweep, fast_sweep, *converters = (code.address if code else 0 for code in self._code)
+        low, high = -_NO_BAND, _NO_BAND
+        if isinstance(sink, Store) and (sink.band or sink.condensed):
+            low, high = (max(-_NO_BAND, min(bound, _NO_BAND)) for bound in sink.band or (1, high))
+        extent = sink.weights.shape[1] if isinstance(sink, Weigh) else shape_of(problem).n
+        rows_at, tiles_at, buffer_at, stage_at, scratch_bytes = plan.scratch
+        values = {
+            frame.BAND_LOW: low if kernel.lanes_along_j else -high,
+            frame.BAND_HIGH: high if kernel.lanes_along_j else -low,
+            frame.EXTENT: extent,
+            table.PACKER: packer().address,
+            table.SWEEP: sweep,
+            table.FAST_SWEEP: fast_sweep,
+            table.TILE_ROWS: kernel.rows,
+            table.TILE_LANES: kernel.lanes,
+            table.TILE_PITCH: kernel.lanes * sum(dtype.itemsize for dtype in kernel.state),
+            table.ROW_BLOCK: plan.blocks.rows,
+            table.LANE_BLOCK: plan.blocks.lanes,
+            table.DEPTH_BLOCK: plan.blocks.depth,
+            table.ROW_CHUNK: plan.chunk,
+            table.LANE_ACCESS: plan.lane_access,
+            table.STEP_COST: plan.step_cost,
+            table.FINISH_COST: plan.finish_cost,
+            table.BUDGET: 1 if plan.has_scalar_call else 1 << 31,
+            table.NEIGHBOURS: sink.indices.shape[1] if isinstance(sink, Nearest) else 0,
+            table.HIT_ROOM: plan.hit_room,
+            table.AXES: problem.a.arrays[0].ndim + 1,
+            table.VIEW_COUNT: len(arrays),
+            table.SCRATCH_BYTES: scratch_bytes,
+            table.ROWS_AT: rows_at,
+            table.TILES_AT: tiles_at,
+            table.BUFFER_AT: buffer_at,
+            table.STAGE_AT: stage_at,
+            table.STAGE_BYTES: plan.stage_bytes,
+        }
+        for index, value in values.items():
+            words[index] = value
+        lane, row = (problem.b, problem.a) if kernel.lanes_along_j else (problem.a, problem.b)
+        first = len(arrays) - len(lane.arrays) - len(row.arrays)
+        words[table.SIDES : table.SIDES + 2 * table.SIDE_WORDS] = [
+            *(first, len(lane.arrays), kernel.lane_dtype.itemsize, converters[0]),
+            *(first + len(lane.arrays), len(row.arrays), kernel.row_dtype.itemsize, converters[1]),
+        ]
+        return words
+
+    def _append_problem(
+        self, words: list[int], problem: Problem, arrays: Sequence[np.ndarray], batch: int
+    ) -> None:
+        """An array with one axis more than the operands holds a partial result for each part."""
+        plan, (_, m, n, k), batch_shape = self.plan, shape_of(problem), problem.a.arrays[0].shape[:-2]
+        extents, spans = (n, m, k) if plan.kernel.lanes_along_j else (m, n, k), plan.spans
+        counts = [max(1, ceil_div(extent, max(span, 1))) for extent, span in zip(extents, spans, strict=True)]
+        words += [words[table.TASKS], batch, *extents, *spans, *batch_shape, *reversed(counts)]
+        words[table.TASKS] += math.prod(batch_shape) * math.prod(counts)
+        for number, view in enumerate(arrays):
+            *outer, first, second = view.strides
+            over_parts = [0, 0, 0]
+            if view is problem.b.packed:
+                outer, first, second = [], outer[0] // view.shape[2], first
+            elif len(outer) > len(batch_shape):
+                over_parts[2 - plan.parts_axis] = outer.pop(0)
+            if number < words[table.SIDES + table.FIRST_VIEW] and plan.kernel.lanes_along_j:
+                first, second = second, first
+            self._address_at.append(len(words))
+            words += [0, first, second, *outer, *over_parts]
+
+    def run(self, problem: Problem, arrays: Sequence[np.ndarray], on_hits: Hits | None) -> None:
+        """Runs on `arrays`, all problems' in order, with the values that `problem`'s ops captured."""
+        plan, words = self.plan, self._words[:]
+        for index, view in zip(self._address_at, arrays, strict=True):
+            words[index] = view.ctypes.data
+        ops = _ops(problem, plan.kernel.lanes_along_j)
+        for slot, op in enumerate(ops):
+            if op is not None and op.values:
+                words[frame.VALUES + slot] = 8 * len(words)
+                words.frombytes(encode(op))
+        words[frame.VALUES + frame.INIT] = 8 * len(words)
+        for member in problem.algebra.fold.init:
+            words.frombytes(bytes(member.data).ljust(16, b"\0"))
+        scratch = _take_scratch(plan.workers * plan.scratch[-1])
+        words[table.SCRATCH], address = scratch[1], words.buffer_info()[0]
+        owner, reported = (self, words, scratch, arrays, ops), 0
+        with tracking(self.total) as bar:
+            while True:
+                started = time.perf_counter()
+                launch(self.nest, address, plan.workers, owner)
+                if on_hits:
+                    self._collect(words, scratch[0], on_hits)
+                if not words[table.STOP]:
+                    break
+                self._raise_fault(words, ops)
+                growth = min(4.0, SLICE_SECONDS / max(time.perf_counter() - started, 1e-6))
+                words[table.STOP], words[table.BUDGET] = (
+                    0,
+                    min(1 << 36, int(growth * words[table.BUDGET]) + 1),
+                )
+                done = sum(words[worker + table.DONE] for worker in self._workers)
+                bar.advance(done - reported)
+                reported = done
+            bar.advance(self.total - reported)
+        if scratch[0].size <= KEPT_SCRATCH and len(_spare_scratch) < 2:
+            _spare_scratch.append(scratch)
+
+    def _collect(self, words: array, scratch: np.ndarray, on_hits: Hits) -> None:
+        for number, worker in enumerate(self._workers):
+            hits, begin = (
+                worker + table.FRAME + frame.HITS,
+                number * words[table.SCRATCH_BYTES] + words[table.BUFFER_AT],
+            )
+            if words[hits]:
+                on_hits(scratch[begin : begin + words[hits] * frame.HIT_BYTES].view(np.int64).reshape(-1, 3))
+                words[hits] = 0
+
+    def _raise_fault(self, words: array, ops: Sequence[Op | None]) -> None:
+        for slot, op in enumerate(ops):
+            for worker in self._workers:
+                if op and (fault := words[worker + table.FRAME + frame.FAULTS + slot]):
+                    raise op.errors[fault - 1]()

@@ -1,0 +1,153 @@
+"""The settings that a caller may change: threads, block sizes and the progress bar."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from functools import cache
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+from numba.np.ufunc import parallel
+
+MAX_THREADS = 1024
+
+
+def _count(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not 1 <= int(value) <= most:
+        raise ValueError(f"{name} must be positive and at most {most}, got {value}")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Tile and block sizes for `options`. The engine chooses any that are left out.
+
+    Where it pays, the engine solves the transposed problem: `nr` and `nc` then run along m.
+
+    Parameters
+    ----------
+    mr, nr : int, optional
+        The register tile: `mr` (at most 32) broadcast rows by `nr` (at most 64) SIMD lanes.
+    mc, nc : int, optional
+        The packed blocks' widths. Multiples of `mr` and `nr` where those are given; else rounded up.
+    kc : int, optional
+        The greatest depth of one pass over k.
+    unroll : int, optional
+        Steps over k in one turn of the micro-kernel's loop, at most 8.
+
+    Examples
+    --------
+    >>> Blocking(mr=4, mc=10)
+    Traceback (most recent call last):
+    ValueError: mc must be a multiple of mr, got mc=10 and mr=4
+    """
+
+    mr: int | None = None
+    nr: int | None = None
+    mc: int | None = None
+    nc: int | None = None
+    kc: int | None = None
+    unroll: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if (value := getattr(self, field.name)) is not None:
+                most = {"mr": 32, "nr": 64, "unroll": 8}.get(field.name, 1 << 31)
+                object.__setattr__(self, field.name, _count(field.name, value, most))
+        for block, tile in (("mc", "mr"), ("nc", "nr")):
+            whole, part = getattr(self, block), getattr(self, tile)
+            if whole and part and whole % part:
+                raise ValueError(
+                    f"{block} must be a multiple of {tile}, got {block}={whole} and {tile}={part}"
+                )
+
+
+@cache
+def _cpu_quota() -> int:
+    """The cores that this process's Linux control group may keep busy."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = (
+                int(n) for name in files for n in Path("/sys/fs/cgroup", name).read_text().split()
+            )
+            if quota > 0:
+                return math.ceil(quota / period)
+    return MAX_THREADS
+
+
+def default_threads() -> int:
+    # Asking Numba would start its threading layer, which a host may not want.
+    count = numba.get_num_threads() if parallel._is_initialized else numba.config.NUMBA_NUM_THREADS
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(count, _cpu_quota(), (limit.isdecimal() and int(limit)) or MAX_THREADS)
+
+
+class Options(NamedTuple):
+    chosen_threads: int | None = None
+    blocking: Blocking | None = None
+    progress: bool | None = None
+
+    @property
+    def threads(self) -> int:
+        return self.chosen_threads or default_threads()
+
+
+class _Local(threading.local):
+    options = Options()
+
+
+_local = _Local()
+
+
+def current() -> Options:
+    return _local.options
+
+
+@contextmanager
+def _applied(changes: dict[str, Any]) -> Iterator[None]:
+    outer = _local.options
+    _local.options = outer._replace(**{name: value for name, value in changes.items() if value is not None})
+    try:
+        yield
+    finally:
+        _local.options = outer
+
+
+def options(
+    *, threads: int | None = None, blocking: Blocking | None = None, progress: bool | None = None
+) -> Any:
+    """Changes settings for the calls that this thread makes inside a ``with`` block.
+
+    Parameters
+    ----------
+    threads : int, optional
+        The most threads that a call uses. By default Numba's count, held to ``OMP_NUM_THREADS`` and the
+        CPU quota. Results do not depend on it.
+    blocking : Blocking, optional
+        Tile and block sizes.
+    progress : bool, optional
+        Always or never show a progress bar. By default a terminal or a notebook gets one once a call has
+        lasted three seconds.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> with hmlp.options(threads=1, blocking=hmlp.Blocking(kc=128)):
+    ...     hmlp.matmul([[1, 2]], [[3], [4]])
+    array([[11]])
+    """
+    if blocking is not None and not isinstance(blocking, Blocking):
+        raise TypeError(f"blocking must be an hmlp.Blocking, got {blocking!r}")
+    if progress not in (None, True, False):
+        raise TypeError(f"progress must be True, False or None, got {progress!r}")
+    chosen = None if threads is None else _count("threads", threads, MAX_THREADS)
+    return _applied({"chosen_threads": chosen, "blocking": blocking, "progress": progress})

@@ -1,0 +1,58 @@
+"""What `hmlp.explain` returns."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from hmlp.gkmx.options import Blocking
+from hmlp.gkmx.plan import Schedule
+from hmlp.microkernels import jit, tile
+from hmlp.microkernels.cpu import Cpu
+
+
+class Plan:
+    """How a call would run. Print it for a summary.
+
+    Attributes
+    ----------
+    vectorized : bool
+        Whether every op runs as SIMD code.
+    reason : str or None
+        Why not.
+    blocking : Blocking
+        The tile and block sizes.
+    threads : int
+    grid : tuple of int
+        Into how many tasks each batch member is cut, along m, n and k.
+    scratch_bytes : int
+        The working memory of all the threads.
+    assembly : str
+        The machine code of the micro-kernel and its epilogue.
+    """
+
+    def __init__(self, schedule: Schedule, cpu: Cpu, reason: str | None) -> None:
+        self._kernel, self._cpu = schedule.fast_kernel or schedule.kernel, cpu
+        kernel, (lanes, rows, depth) = self._kernel, schedule.grid
+        self.vectorized, self.reason = reason is None, reason
+        self.blocking = Blocking(kernel.rows, kernel.lanes, *schedule.blocks, kernel.unroll)
+        self.threads = schedule.workers
+        self.grid = (rows, lanes, depth) if kernel.lanes_along_j else (lanes, rows, depth)
+        self.scratch_bytes = schedule.workers * schedule.scratch[-1]
+
+    @cached_property
+    def assembly(self) -> str:
+        return jit.assembly(tile.generate(self._kernel), self._cpu.target)
+
+    def __repr__(self) -> str:
+        sizes, axis = self.blocking, "n" if self._kernel.lanes_along_j else "m"
+        return "\n".join(
+            [
+                f"vectorized: yes, {self._cpu.isa.name}"
+                if self.vectorized
+                else f"vectorized: no, {self.reason}",
+                f"tile:       mr={sizes.mr} nr={sizes.nr} unroll={sizes.unroll}, lanes along {axis}",
+                f"blocks:     mc={sizes.mc} nc={sizes.nc} kc={sizes.kc}",
+                f"threads:    {self.threads}, on a grid of {' x '.join(map(str, self.grid))} tasks (m x n x k)",
+                f"scratch:    {self.scratch_bytes:,} bytes",
+            ]
+        )

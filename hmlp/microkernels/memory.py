@@ -1,0 +1,90 @@
+"""Moves values between registers and memory, in the user's formats and in the engine's own.
+
+The engine keeps a vector as planes, one after another: a real value is one plane, and a complex value
+is its real parts and then its imaginary parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hmlp.microkernels.ir import F32, I32, Value
+from hmlp.microkernels.lower import Planes
+
+
+def computed_as(dtype: np.dtype) -> np.dtype:
+    """The dtype in which elements stored as `dtype` enter a graph."""
+    return F32 if dtype.char == "e" else dtype.newbyteorder("=")
+
+
+def plane_dtypes(dtypes: Sequence[np.dtype]) -> list[np.dtype]:
+    return [p for d in dtypes for p in ([np.dtype(f"f{d.itemsize // 2}")] * 2 if d.kind == "c" else [d])]
+
+
+def load_members(address: Value, dtypes: Sequence[np.dtype], lanes: int, width: int = 0) -> list[Planes]:
+    """Reads `lanes` elements from each plane. Planes are `width` elements long, by default `lanes`."""
+    members, offset = [], 0
+    for dtype in dtypes:
+        planes = []
+        for plane in plane_dtypes([dtype]):
+            planes.append((address + offset).load(plane, lanes))
+            offset += plane.itemsize * (width or lanes)
+        members.append(tuple(planes))
+    return members
+
+
+def store_members(address: Value, members: Sequence[Planes], lanes: int, width: int = 0) -> None:
+    offset = 0
+    for plane in (plane for member in members for plane in member):
+        (address + offset).store(plane.broadcast(lanes))
+        offset += plane.dtype.itemsize * (width or lanes)
+
+
+def _from_half(half: Value) -> Value:
+    bits = half.cast(I32)
+    magnitude = (bits & 0x7FFF) << 13
+    finite = (magnitude.view(F32) * 2.0**112).view(I32)  # Moves the exponent's bias from 15 to 127.
+    widened = (magnitude >= 0x7C00 << 13).select(magnitude | 0x7F800000, finite)
+    return (widened | (bits >> 15) << 31).view(F32)
+
+
+def _to_half(single: Value) -> Value:
+    bits = single.view(I32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13  # To nearest, ties to even.
+    tiny = (magnitude.view(F32) + 0.5).view(I32) - 0x3F000000  # The ulp of 0.5 is the least float16.
+    half = (magnitude < 113 << 23).select(tiny, normal.intrinsic("smin", 0x7C00))
+    return ((magnitude > 0x7F800000).select(0x7E00, half) | (bits >> 16 & 0x8000)).cast("u2")
+
+
+def read(address: Value, dtype: np.dtype, lanes: int) -> Planes:
+    """Adjacent elements of a NumPy array, as `computed_as(dtype)`."""
+    planes = plane_dtypes([dtype.newbyteorder("=")])
+    plane, count = planes[0], lanes * len(planes)
+    if dtype.isnative and dtype.char != "e":
+        flat = address.load(plane, count)
+    else:
+        bits = address.load(f"u{plane.itemsize}", count)
+        bits = bits if dtype.isnative else bits.intrinsic("bswap")
+        flat = _from_half(bits) if dtype.char == "e" else bits.view(plane)
+    return tuple(flat.shuffle(range(part, count, 2)) for part in range(2)) if dtype.kind == "c" else (flat,)
+
+
+def write(address: Value, dtype: np.dtype, value: Planes, lanes: int) -> None:
+    """The inverse of `read`."""
+    flat = value[0].broadcast(lanes)
+    if dtype.kind == "c" and lanes == 1:
+        flat = flat.broadcast(2).shuffle([0, 2], value[1].broadcast(2))
+    elif dtype.kind == "c":
+        order = [lane + part for lane in range(lanes) for part in (0, lanes)]
+        flat = flat.shuffle(order, value[1].broadcast(lanes))
+    if dtype.char == "e":
+        flat = _to_half(flat)
+    address.store(flat if dtype.isnative else flat.view(f"u{flat.dtype.itemsize}").intrinsic("bswap"))
+
+
+def copy_element(target: Value, source: Value, size: int) -> None:
+    unit = min(size, 8)
+    target.store(source.load(f"u{unit}", size // unit))

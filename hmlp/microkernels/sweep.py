@@ -1,0 +1,103 @@
+"""What the tile loop and the epilogues share: a kernel's description, and access to its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hmlp.microkernels import frame
+from hmlp.microkernels.ir import I32, I64, POINTER, Function, Value
+from hmlp.microkernels.lower import Planes, Scope
+from hmlp.microkernels.memory import load_members
+from hmlp.ops.graph import Graph
+
+
+class Kernel(NamedTuple):
+    """All that the machine code of a sweep depends on."""
+
+    step: Graph
+    step_slot: int  # frame.STEP or frame.SHORTCUT.
+    finish: Graph
+    state: tuple[np.dtype, ...]  # Of the members of v.
+    lane_dtype: np.dtype  # Of the packed operands.
+    row_dtype: np.dtype
+    lanes_along_j: bool
+    rows: int  # The tile.
+    lanes: int
+    unroll: int
+    start: tuple[np.dtype, ...]  # Of the arrays that v starts from, if any.
+    epilogue: str  # A key of epilogues.EPILOGUES.
+    out: tuple[np.dtype, ...]  # Of the epilogue's arrays.
+    reduce: Graph | None = None
+
+
+class View(NamedTuple):
+    address: Value
+    lane_stride: Value
+    row_stride: Value
+
+    def at(self, lane: Value, row: Value) -> Value:
+        return self.address + (lane * self.lane_stride + row * self.row_stride)
+
+
+def named(prefix: str, members: Sequence[Planes]) -> dict[str, Planes]:
+    return {f"{prefix}{n}": member for n, member in enumerate(members)}
+
+
+def word(base: Value, index: Value | int, dtype: np.dtype = I64) -> Value:
+    return (base + index * 8).load(dtype)
+
+
+def scope(graph: Graph, slot: Value | int, own: Value, job: Value, live: Value | None) -> Scope:
+    """Starts to evaluate the op in `slot`, given a worker's frame and the job."""
+    return Scope(own.code, graph, job + word(job, slot + frame.VALUES), own + (slot + frame.FAULTS) * 8, live)
+
+
+class Sweep:
+    """The function `sweep(frame, job)` while it is being written."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.code = code = Function("sweep", [POINTER, POINTER])
+        self.frame, self.job = code.arguments
+        self.first_lane, self.lanes = self.word(frame.FIRST_LANE), self.word(frame.LANES)
+        self.first_row, self.rows = self.word(frame.FIRST_ROW), self.word(frame.ROWS)
+        self.live = code.vector(range(kernel.lanes), I32) < self.lanes.cast(I32)
+        self.pitch = kernel.lanes * sum(dtype.itemsize for dtype in kernel.state)  # Bytes in a tile's row.
+        self.tile = code.buffer(kernel.rows * self.pitch)  # The temporary that epilogues read.
+
+    def word(self, index: int, dtype: np.dtype = I64) -> Value:
+        return word(self.frame, index, dtype)
+
+    def view(self, number: int) -> View:
+        first = frame.VIEWS + frame.VIEW_WORDS * number
+        return View(self.word(first, POINTER), self.word(first + 1), self.word(first + 2))
+
+    def scope(self, graph: Graph, slot: int) -> Scope:
+        return scope(graph, slot, self.frame, self.job, self.live)
+
+    def is_whole(self, view: View, dtype: np.dtype) -> Value:
+        """Whether one vector access covers the sliver's lanes in this view."""
+        return self.lanes.eq(self.kernel.lanes) & view.lane_stride.eq(dtype.itemsize)
+
+    def prefetch_tile(self, view: View, dtype: np.dtype, row: Value) -> None:
+        size = self.kernel.lanes * dtype.itemsize
+        for n in range(self.kernel.rows):
+            address = view.at(self.first_lane, row + n)
+            for offset in [*range(0, size, 64), size - 1]:
+                (address + offset).prefetch()
+
+    def begin_finish(self) -> None:
+        """Evaluates the part of `opkernel` that all rows of the sweep share."""
+        name = "j" if self.kernel.lanes_along_j else "i"
+        index = self.code.vector(range(self.kernel.lanes), I64) + self.first_lane
+        inputs = {name: (index,), "batch": (self.word(frame.BATCH),)}
+        self._finish = self.scope(self.kernel.finish, frame.FINISH).given(inputs, consecutive=name)
+
+    def finished(self, first: Value, n: Value) -> Sequence[Planes]:
+        """`opkernel` of row n of the temporary tile, which begins at row `first`."""
+        state = load_members(self.tile + n * self.pitch, self.kernel.state, self.kernel.lanes)
+        index = {"i" if self.kernel.lanes_along_j else "j": (first + n,)}
+        return self._finish.given(index | named("v", state)).results

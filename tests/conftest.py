@@ -1,0 +1,29 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hmlp.gkmx import engine, plan
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+# Test processes share the cores, so threads that spin between calls only get in each other's way.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture(scope="session")
+def as_if_large():
+    """A context manager under which small problems take the paths meant for large ones."""
+
+    @contextlib.contextmanager
+    def patched():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(plan, "SHAPED_WORK", 1)
+            patch.setattr(plan, "PART_LENGTH", 8)
+            patch.setattr(plan, "TILES_BYTES", 1)
+            patch.setattr(engine, "_jobs", {})
+            yield
+
+    return patched
