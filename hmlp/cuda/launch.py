@@ -1,0 +1,69 @@
+"""Runs a problem on the device that holds its arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hmlp.cuda import device, lower
+from hmlp.cuda.plan import Plan, plans
+from hmlp.cuda.tiling import parts, shared_bytes
+from hmlp.gkmx.problem import Array, Problem
+
+
+def run(problem: Problem) -> None:
+    """Queues the work on CuPy's current stream, and waits for it only if an op might raise.
+
+    Operands, `start` and outputs are CuPy arrays. Captured arrays and weights may be NumPy's too.
+    """
+    out = getattr(problem.sink, "out", ())
+    outs = out if isinstance(out, tuple) else (out,)
+    with device.common_device([*problem.a.arrays, *problem.b.arrays, *outs, *(problem.start or ())]) as gpu:
+        for plan in plans(problem, device.limits(gpu.id), lambda array: array.data.ptr):
+            _launch(plan, gpu.id)
+
+
+def _launch(plan: Plan, gpu: int) -> None:
+    cupy, work, tiling = device.library(), plan.work, plan.tiling
+    alive = []  # Memory that is freed after the launches is not handed out again before they have run.
+
+    def captured(array: Array, dtype: np.dtype) -> Array:
+        alive.append(device.captured(array, dtype))
+        return alive[-1]
+
+    def scratch(size: int) -> int:
+        alive.append(cupy.empty(size, np.uint8))
+        return alive[-1].data.ptr
+
+    split_k, depth = _cut(work.k, tiling.step, tiling.split_k)
+    split_n, span = _cut(work.n, tiling.block_n, tiling.split_n if work.total_bytes else work.n)
+    rows = work.batches * work.m
+    errors = [error for op in plan.ops for error in op.errors]
+    fault = cupy.zeros(1, np.int32) if errors else None
+
+    # The fields of `Args` in operands.cuh.
+    cells = [work.m, work.n, work.k, work.batches, split_k, depth, split_n, span]
+    cells.append(scratch(split_k * rows * work.n * work.state_bytes) if tiling.split_k > 1 else 0)
+    cells.append(scratch(split_n * rows * work.total_bytes) if work.total_bytes and split_n > 1 else 0)
+    cells.append(0 if fault is None else fault.data.ptr)
+    cells += [*plan.arrays[0].shape[:-2], 0]
+    for array in plan.arrays:
+        cells += [array.data.ptr, *array.strides[:-2], 0, *array.strides[-2:]]
+    for op in plan.ops:
+        cells += lower.encode(op, captured)
+    cells.append(0)
+
+    module, shared = device.module(plan.kernel, gpu), shared_bytes(tiling, work)
+    blocks = work.batches * parts(work.m, tiling.block_m) * split_n
+    if tiling.split_k > 1:
+        device.launch(module, "partial", blocks * split_k, tiling.threads, shared, cells)
+    device.launch(module, "product", blocks, tiling.threads, shared, cells)
+    if work.total_bytes and split_n > 1:
+        device.launch(module, "conclude", parts(rows, tiling.threads), tiling.threads, 0, cells)
+    if fault is not None and (number := fault.item()):
+        raise errors[number - 1]()
+
+
+def _cut(length: int, unit: int, most: int) -> tuple[int, int]:
+    """The number of parts, at least one, and their length, a multiple of `unit`."""
+    size = unit * max(1, parts(parts(length, unit), most))
+    return max(1, parts(length, size)), size

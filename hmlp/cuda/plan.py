@@ -1,0 +1,141 @@
+"""Decides which kernel runs a problem. Reads only the arrays' shapes, strides, dtypes and addresses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hmlp.cuda import lower, rewrite
+from hmlp.cuda.source import Access, Kernel
+from hmlp.cuda.tiling import Limits, Tiling, Work, choose
+from hmlp.gkmx.problem import Array, Problem, Reduce, Store, Weigh
+from hmlp.ops.graph import Op
+
+_WIDEST_LOAD = 16  # Bytes.
+_SUMS = 8  # Right-hand sides in one launch. The registers for more would come out of the tile.
+_FOR_EACH_OUTPUT = ("step", "step", "finish", "step_c")  # The interior and the edge each have the step.
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    tiling: Tiling
+    work: Work
+    ops: tuple[Op, ...]  # Those of `kernel.graphs`, with their values.
+    arrays: tuple[Array, ...]  # a, b, out and start, each as (batch axes..., rows, columns).
+
+
+def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> Iterator[Plan]:
+    """The launches that together solve the problem."""
+    sink = problem.sink
+    if isinstance(sink, Weigh):
+        for first in range(0, sink.out.shape[1], _SUMS):
+            weights = sink.weights[:, first : first + _SUMS]
+            algebra = problem.algebra._replace(reduce=rewrite.weighted_sums(weights))
+            columns = Reduce(tuple(sink.out[:, first + r] for r in range(weights.shape[1])))
+            yield from plans(problem._replace(algebra=algebra, sink=columns), limits, address)
+        return
+    if isinstance(sink, Reduce):
+        outs = tuple(out[..., None] for out in sink.out)
+    elif isinstance(sink, Store) and sink.band is None and not sink.condensed:
+        outs = sink.out
+    else:
+        raise TypeError("this function does not run on a GPU; copy its arguments to the host with .get()")
+
+    ops, late_start = _ops(problem)
+    work = _work(problem, ops)
+    if outs[0].size == 0:
+        return
+    tiling = choose(work, limits)
+
+    def access(arrays: Sequence[Array], most_down: int, most_across: int) -> Access:
+        return _access(arrays, min(tiling.vector, most_down), min(tiling.vector, most_across), address)
+
+    staged = (tiling.block_m, tiling.block_n, tiling.step) if tiling.stages else (1, 1, 1)
+    group = min(tiling.tile_n, 2 if work.element_bytes[1] > 4 else 4)  # A thread's adjacent columns.
+    kernel = Kernel(
+        graphs=tuple((name, op.graph) for name, op in ops.items()),
+        a=access(problem.a.arrays, staged[0], staged[2]),
+        b=access(problem.b.arrays, staged[1], staged[2]),
+        out=access(outs, 1, group),
+        start=access(problem.start, 1, 1) if problem.start else None,
+        axes=outs[0].ndim - 2,
+        tiling=tiling._replace(split_k=min(tiling.split_k, 2), split_n=1),
+        late_start=late_start,
+    )
+    arrays = (*problem.a.arrays, *problem.b.arrays, *outs, *(problem.start or ()))
+    yield Plan(kernel, tiling, work, tuple(ops.values()), arrays)
+
+
+def _ops(problem: Problem) -> tuple[dict[str, Op], bool]:
+    """The ops by their names in the template, and whether the initial value must enter last."""
+    fold, reduce = problem.algebra.fold, problem.algebra.reduce
+    quick = rewrite.single_instruction(fold)
+    ops = {
+        "prepare_a": problem.a.prepare or rewrite.unchanged(problem.a.arrays[0].dtype),
+        "prepare_b": problem.b.prepare or rewrite.unchanged(problem.b.arrays[0].dtype),
+        "init_v": rewrite.constants(fold.init),
+        "step": quick or fold.step,
+        "finish": problem.algebra.finish,
+    }
+    if fold.merge is not None and fold.identity is not None:
+        ops |= {"identity_v": rewrite.constants(fold.identity), "merge_v": fold.merge}
+    shortcut = problem.shortcut
+    if shortcut is not None and ops["prepare_a"].graph.dtypes == ops["prepare_b"].graph.dtypes:
+        # A float32 minimum that propagates NaN is one instruction here, so not every shortcut is shorter.
+        if lower.cost(shortcut.step.graph) < lower.cost(ops["step"].graph):
+            ops |= {"shortcut": shortcut.step, "hazard": shortcut.hazard}
+    if isinstance(problem.sink, Reduce) and reduce is not None:
+        ops |= {"init_c": rewrite.constants(reduce.init), "step_c": reduce.step}
+        if reduce.merge is not None and reduce.identity is not None:
+            merge = rewrite.widened(reduce.merge) if reduce.known == "add" else reduce.merge
+            ops |= {"identity_c": rewrite.constants(reduce.identity), "merge_c": merge}
+    for op in ops.values():
+        for node in op.graph.nodes:
+            if node.op == "call":
+                raise TypeError(
+                    f"an op cannot run on a GPU unless it is traced: {op.values[node.attr[0]].reason}"
+                )
+            lower.scalar_type(node.dtype)
+    return ops, quick is not None
+
+
+def _work(problem: Problem, ops: dict[str, Op]) -> Work:
+    def size(name: str) -> int:
+        """Room for the op's results, however they are padded."""
+        dtypes = ops[name].graph.dtypes
+        return len(dtypes) * max(dtype.itemsize for dtype in dtypes)
+
+    *batch, m, k = problem.a.arrays[0].shape
+    reduces = "step_c" in ops
+    return Work(
+        m=m,
+        n=problem.b.arrays[0].shape[-2],
+        k=k,
+        batches=math.prod(batch),
+        element_bytes=(size("prepare_a"), size("prepare_b")),
+        state_bytes=size("step"),
+        total_bytes=size("merge_c" if "merge_c" in ops else "step_c") if reduces else 0,
+        ordered_k="merge_v" not in ops,
+        ordered_n=reduces and "merge_c" not in ops,
+        cost=sum(lower.cost(ops[name].graph) for name in _FOR_EACH_OUTPUT if name in ops),
+    )
+
+
+def _access(
+    arrays: Sequence[Array], most_down: int, most_across: int, address: Callable[[Array], int]
+) -> Access:
+    """The widest aligned vectors along the axis whose elements lie closest."""
+    dtypes = tuple(np.dtype(array.dtype) for array in arrays)
+    shape, strides = arrays[0].shape, arrays[0].strides
+    axis = -2 if shape[-1] == 1 or (shape[-2] > 1 and 0 < abs(strides[-2]) < abs(strides[-1])) else -1
+    lanes = math.gcd(most_down if axis == -2 else most_across, shape[axis])
+    for array, dtype in zip(arrays, dtypes, strict=True):
+        lower.scalar_type(dtype)
+        steps = [stride * (length > 1) for stride, length in zip(array.strides, shape, strict=True)]
+        along = steps.pop(axis)
+        alignment = math.gcd(address(array), *steps, _WIDEST_LOAD)
+        lanes = min(lanes, max(1, alignment // dtype.itemsize) if along == dtype.itemsize else 1)
+    return Access(dtypes, lanes, axis == -1)

@@ -1,0 +1,174 @@
+"""The kernel's parameters, the rules that they obey, and the table that picks them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    block_m: int  # The outputs that a block of threads works on at a time.
+    block_n: int
+    tile_m: int  # Those that one thread keeps in registers.
+    tile_n: int
+    step: int  # The depth that is staged at a time.
+    vector: int = 4  # The most elements in one load or store. An array's layout may allow fewer.
+    stages: int = 2  # Buffers in shared memory. With none, threads read global memory themselves.
+    resident: int = 1  # Blocks that must fit on a multiprocessor together, which caps their registers.
+    split_k: int = 1  # The most parts that the depth is cut into. A second pass merges them.
+    split_n: int = 1  # The same for the columns of a reduction.
+
+    @property
+    def threads(self) -> int:
+        return (self.block_m // self.tile_m) * (self.block_n // self.tile_n)
+
+
+class Limits(NamedTuple):
+    """What a device offers."""
+
+    threads: int  # In a block.
+    shared_bytes: int  # For a block.
+    registers: int  # On a multiprocessor.
+
+
+class Work(NamedTuple):
+    """What a tiling depends on. Memory layout is not among it, so it cannot change a result."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+    element_bytes: tuple[int, int]  # Of a and b, as the fold sees them.
+    state_bytes: int  # Of an accumulator.
+    total_bytes: int  # Of a row's reduction; 0 if there is none.
+    ordered_k: bool  # Whether the terms must be folded in order.
+    ordered_n: bool
+    cost: int  # The instructions that the kernel's code spends on each accumulator.
+
+
+_THREAD_REGISTERS = 255  # The most that an instruction can name.
+_SPARE_REGISTERS = 24  # For addresses, counters and the op's temporaries.
+_GRID_BLOCKS = 2**31 - 1
+
+
+def shared_bytes(tiling: Tiling, work: Work) -> int:
+    """The shared memory of a block: both padded panels, used again for the rows' totals at the end."""
+    panels = 0
+    for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
+        pitch = block + min(tile, 2 if size > 4 else 4)
+        panels += tiling.stages * 16 * parts(tiling.step * pitch * size, 16)
+    return max(panels, tiling.block_m * work.total_bytes if tiling.block_n > tiling.tile_n else 0)
+
+
+def registers(tiling: Tiling, work: Work) -> int:
+    """The registers that a thread needs, at least."""
+    needed = tiling.tile_m * (tiling.tile_n * parts(work.state_bytes, 4) + parts(work.total_bytes, 4))
+    for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
+        in_flight = parts(block * tiling.step, tiling.threads) if tiling.stages else 0
+        needed += (tile + in_flight) * parts(size, 4)
+    return needed + _SPARE_REGISTERS
+
+
+def broken_rule(tiling: Tiling, work: Work, limits: Limits) -> str | None:
+    """Why the tiling cannot run this work on this device, if it cannot."""
+    for name, value in tiling._asdict().items():
+        if name in ("resident", "split_k", "split_n"):
+            if value < 1:
+                return f"{name} must be at least 1"
+        elif name != "stages" and (value < 1 or value & (value - 1)):
+            return f"{name} must be a power of two"
+    if tiling.stages not in (0, 1, 2):
+        return "stages must be 0, 1 or 2"
+    if tiling.tile_m > tiling.block_m or tiling.tile_n > tiling.block_n:
+        return "a thread's tile must fit in the block's"
+    if tiling.threads > limits.threads:
+        return f"it has {tiling.threads} threads in a block, and the device allows {limits.threads}"
+    if (needed := shared_bytes(tiling, work)) > limits.shared_bytes:
+        return f"it takes {needed} bytes of shared memory, and the device allows {limits.shared_bytes}"
+    allowed = min(_THREAD_REGISTERS, limits.registers // (tiling.threads * tiling.resident))
+    if (needed := registers(tiling, work)) > allowed:
+        return f"it takes {needed} registers in a thread, and the device allows {allowed}"
+    if work.ordered_k and tiling.split_k > 1:
+        return "split_k must be 1, because op1 is folded in order"
+    if work.ordered_n and (tiling.split_n > 1 or tiling.tile_n < tiling.block_n):
+        return "split_n must be 1 and tile_n must equal block_n, because opreduce is folded in order"
+    across = tiling.split_n if work.total_bytes else parts(work.n, tiling.block_n)
+    if (needed := work.batches * parts(work.m, tiling.block_m) * across * tiling.split_k) > _GRID_BLOCKS:
+        return f"it takes {needed} blocks, and a launch allows {_GRID_BLOCKS}"
+    return None
+
+
+def parts(total: int, size: int) -> int:
+    """How many parts of `size` cover `total`."""
+    return -(-total // size)
+
+
+class _Entry(NamedTuple):
+    tiling: Tiling
+    m: int = 0  # It serves from this many rows,
+    n: int = 0  # this many columns
+    blocks: int = 0  # and this many blocks,
+    k: float = float("inf")  # up to this depth.
+
+
+# The first entry that suits the shape and breaks no rule wins, so wide types and tuples fall through to
+# smaller tiles. bench/gpu_search.py times the alternatives for each kind of shape.
+TABLE = (
+    _Entry(Tiling(128, 128, 8, 8, 8, resident=2), m=96, n=96, blocks=128),
+    _Entry(Tiling(128, 128, 8, 8, 8), m=96, n=96, blocks=128),
+    _Entry(Tiling(64, 64, 4, 4, 16), m=48, n=48),
+    _Entry(Tiling(32, 32, 2, 2, 16), m=24, n=24),
+    _Entry(Tiling(16, 16, 1, 1, 32), m=9, n=9),
+    _Entry(Tiling(128, 4, 1, 4, 32), m=64),
+    _Entry(Tiling(4, 128, 4, 1, 32), n=64),
+    _Entry(Tiling(8, 8, 1, 1, 32)),
+    _Entry(Tiling(32, 1, 1, 1, 8)),
+)
+
+_CODE_BUDGET = 4000  # Instructions for one thread's tile. More only costs compile time and cache misses.
+# Splits aim at several waves of blocks on the largest devices, and leave each part enough to do.
+_BLOCKS_K, _LEAST_DEPTH = 512, 256
+_BLOCKS_N, _LEAST_TILES = 4096, 4
+
+_forced: ContextVar[Tiling | None] = ContextVar("tiling", default=None)
+
+
+@contextmanager
+def forced(tiling: Tiling | None) -> Iterator[None]:
+    """Overrides the table in this thread, for tests and for the search."""
+    token = _forced.set(tiling)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def choose(work: Work, limits: Limits) -> Tiling:
+    """The tiling for this work."""
+    for tiling in _candidates(work):
+        if (rule := broken_rule(tiling, work, limits)) is None:
+            return tiling
+    raise ValueError(f"this call cannot run on the GPU with {tiling}: {rule}")
+
+
+def _candidates(work: Work) -> Iterator[Tiling]:
+    if (tiling := _forced.get()) is not None:
+        yield tiling
+        return
+    for entry in TABLE:
+        tiling = entry.tiling
+        rows, columns = work.batches * parts(work.m, tiling.block_m), parts(work.n, tiling.block_n)
+        outputs = tiling.tile_m * tiling.tile_n
+        if work.m < entry.m or work.n < entry.n or work.k > entry.k or rows * columns < entry.blocks:
+            continue
+        if outputs > 1 and outputs * work.cost > _CODE_BUDGET:
+            continue
+        if work.total_bytes and not work.ordered_n:
+            tiles = _LEAST_TILES if rows * columns >= _LEAST_TILES * _BLOCKS_K else 1
+            tiling = tiling._replace(split_n=max(1, min(_BLOCKS_N // max(1, rows), columns // tiles)))
+        if not work.ordered_k:
+            wanted = _BLOCKS_K // max(1, rows * columns)
+            tiling = tiling._replace(split_k=max(1, min(wanted, work.k // _LEAST_DEPTH)))
+        yield tiling
