@@ -9,6 +9,7 @@ from lowered import TARGETS, Lowered, function_of, graph_of
 import hmlp
 from hmlp.microkernels import jit
 from hmlp.microkernels.cpu import ISAS
+from hmlp.ops.graph import Graph
 
 NEVER_SCALAR = "exp exp2 expm1 log log2 log10 log1p logaddexp tanh power sqrt hypot".split()
 NEVER_SCALAR += "arcsin arccos arctan arctan2 arctanh".split()
@@ -122,6 +123,15 @@ def test_results_that_are_floats_are_exact(target, dtype):
     assert run("log10", [10.0**n for n in tens]) == list(tens)
     assert run("hypot", [3, 5], [4, 12]) == [5, 13]
     assert run("exp", [0, -0.0]) + run("cos", [0]) + run("cosh", [0]) + run("tanh", [50]) == [1] * 5
+
+
+@floats
+@pytest.mark.parametrize("target", TARGETS)
+@np.errstate(all="ignore")
+def test_bounded_exp_has_the_bits_of_exp(target, dtype):
+    x, plain = graph_of(dtype, [("exp", 1, dtype)]).nodes
+    run = Lowered(Graph([x, plain, plain._replace(attr="bounded")], [1, 2]), target=TARGETS[target])
+    np.testing.assert_array_equal(*run(np.minimum(*arguments("exp", dtype, 4000), 64)))
 
 
 @floats

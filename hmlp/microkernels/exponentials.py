@@ -88,6 +88,13 @@ def exp(x: Value) -> Value:
     return _scaled(polynomial(r, (1, *polynomials.EXP[x.dtype.itemsize])), scale, x)
 
 
+def bounded_exp(x: Value) -> Value:
+    """The same bits as `exp` in 12 instructions instead of 16, for x that is at most 64, or NaN."""
+    r, scale = _reduced(at_least(x, _limits(x)[0]), _lift(x))
+    lowered = [2.0 ** -_lift(x) * coefficient for coefficient in (1, *polynomials.EXP[x.dtype.itemsize])]
+    return polynomial(r, lowered) * scale.view(x.dtype)
+
+
 def close_exp(x: Value) -> Value:
     """exp to about 1 ulp, for formulas that add errors of their own."""
     x = _clamped(x)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hmlp.microkernels import arithmetic, complexes
+from hmlp.microkernels import arithmetic, complexes, exponentials
 from hmlp.microkernels.captured import Array, Callee, encode, parameter
 from hmlp.microkernels.ir import BOOL, I64, U8, Function, Value
 from hmlp.microkernels.lanes import Planes, plane_dtypes
@@ -62,6 +62,8 @@ def _compute(node: Node, args: list[Planes]) -> Planes:
             return tuple(args[0][0].select(yes, no) for yes, no in zip(args[1], args[2], strict=True))
         case "complex":
             return tuple(args[0][0].code.align(args[0][0], args[1][0]))
+        case "exp" if node.attr == "bounded" and node.dtype.kind == "f":
+            return (exponentials.bounded_exp(args[0][0]),)
         case "real":
             return args[0][:1]
         case "imag":
