@@ -1,0 +1,131 @@
+"""Products over named semirings."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hmlp import _logspace, _tropical
+from hmlp._arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
+from hmlp._execute import Recipe, Runner, evaluate, evaluate_list
+from hmlp._operands import native
+from hmlp.ops.algebra import gkmm_algebra, prepare_op
+
+
+class Semiring(NamedTuple):
+    # Takes the operands' dtypes, the dtype of the args (None without them) and gkmm's `dtype`.
+    recipe: Callable[[np.dtype, np.dtype, np.dtype | None, Any], Recipe]
+    selects: bool = True  # Whether one term wins, so that there is an arg.
+    ordered: bool = True  # Whether it needs real numbers.
+    # Gives what runs a large product faster, by looking at its operands first; None for a small one.
+    runner: Callable[[Product], Runner | None] | None = None
+
+
+def _plus_times(a: np.dtype, b: np.dtype, index: None, dtype: Any) -> Recipe:
+    return Recipe(gkmm_algebra(a, b, dtype=dtype))
+
+
+def _or_and(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
+    """On bytes of 0 or 1: a vector holds many, and none needs widening to a mask."""
+    lane = np.dtype(np.uint8) if index is None else index  # Bytes beside an index would need widening.
+    kind = lane.type
+    truths = [prepare_op(lambda x: kind(x != 0), (operand,)) for operand in (a, b)]
+    ops: dict[str, Any] = {"op1": operator.or_, "op2": operator.and_, "opkernel": lambda v: v != 0}
+    if index is not None:
+        ops = _tropical.winner_ops(operator.gt, operator.and_, kind(0), index, lambda v: v != 0)
+    return Recipe(gkmm_algebra(lane, lane, dtype=dtype, **ops), None, *truths)
+
+
+def _selecting(op1: Any, op2: Any) -> Semiring:
+    runner = partial(_tropical.runner, op1) if op2 is operator.add else None
+    return Semiring(partial(_tropical.recipe, op1, op2), runner=runner)
+
+
+SEMIRINGS = {
+    "plus_times": Semiring(_plus_times, selects=False, ordered=False),  # type: ignore[arg-type]
+    "min_plus": _selecting(np.minimum, operator.add),
+    "max_plus": _selecting(np.maximum, operator.add),
+    "max_times": _selecting(np.maximum, operator.mul),
+    "min_max": _selecting(np.minimum, np.maximum),
+    "max_min": _selecting(np.maximum, np.minimum),
+    "or_and": Semiring(_or_and, ordered=False),
+    "log": Semiring(_logspace.recipe, selects=False, runner=_logspace.runner),
+}
+
+
+def matmul(
+    A: ArrayLike, B: ArrayLike, semiring: str = "plus_times", *, out: Any = None, return_arg: bool = False
+) -> Any:
+    """Multiply two matrices over a named semiring.
+
+    The result equals NumPy's reduction over p of the terms made from ``A[i, p]`` and ``B[p, j]``, so NaN
+    propagates wherever it sits.
+
+    Parameters
+    ----------
+    A, B : array_like
+        Leading axes broadcast and 1-D operands behave as in `numpy.matmul`. Two lists of 2-D arrays, of
+        any sizes, give a list. CuPy arrays run on their GPU.
+    semiring : {"plus_times", "min_plus", "max_plus", "max_times", "min_max", "max_min", "or_and", "log"}
+        The first word names the reduction and the second the term; "log" is logaddexp and add. For
+        integers, the dtype's maximum in "min_plus" and its minimum in "max_plus" are infinity, and finite
+        sums saturate.
+    out : ndarray, or a pair of them with `return_arg`, optional
+        Receives the result. It may overlap the operands.
+    return_arg : bool, default False
+        Also give, as int64, the lowest winning p: that of the first NaN if there is one, and -1 where
+        the value is the reduction's identity. Not for "plus_times" or "log".
+
+    Returns
+    -------
+    ndarray, or (values, args) with `return_arg`
+
+    See Also
+    --------
+    gkmm : Products with your own functions.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import hmlp
+    >>> D = np.array([[0, 1, np.inf], [np.inf, 0, 2], [np.inf, np.inf, 0]])
+    >>> lengths, via = hmlp.matmul(D, D, "min_plus", return_arg=True)
+    >>> lengths[0], via[0]
+    (array([0., 1., 3.]), array([0, 0, 1]))
+    """
+    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
+        raise ValueError(
+            f"semiring must be one of {', '.join(SEMIRINGS)}, not {semiring!r}; gkmm takes your own functions"
+        )
+    _, selects, _, runner = SEMIRINGS[semiring]
+    if return_arg and not selects:
+        choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
+        raise ValueError(f"return_arg needs a semiring in which one term wins ({choices}), not {semiring!r}")
+    if is_list_batch(A, B):
+        products = check_list(opN, opN, A, B, out, reduces=False, device=True)  # type: ignore[arg-type]
+        depth = max((product.a.shape[-1] for product in products), default=0)
+        run = next(filter(None, map(runner, products)), None) if runner else None
+        return evaluate_list(products, lambda each: _recipe_for(each, semiring, return_arg, depth), run)
+    product = check_product(opN, opN, A, B, out, reduces=False, device=True)
+    recipe = _recipe_for(product, semiring, return_arg, product.a.shape[-1])
+    return evaluate(product, recipe, runner(product) if runner else None)
+
+
+def _recipe_for(product: Product, semiring: str, return_arg: bool, depth: int) -> Recipe:
+    index = None if not return_arg else np.dtype(np.int32 if depth < 2**31 else np.int64)
+    recipe = _recipe(semiring, product.a.dtype, product.b.dtype, index, None)
+    cast = cast_for_out(product, recipe.algebra)
+    return recipe if cast is None else _recipe(semiring, product.a.dtype, product.b.dtype, index, cast)
+
+
+@cache
+def _recipe(semiring: str, a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
+    for name, operand in (("A", a), ("B", b)):
+        if operand.kind == "c" and SEMIRINGS[semiring].ordered:
+            raise TypeError(f"{name} is complex, but the semiring {semiring!r} needs real numbers")
+    return SEMIRINGS[semiring].recipe(native(a), native(b), index, dtype)
