@@ -1,5 +1,9 @@
 """Any matrix-multiply-shaped computation, written in Python, at the speed of a tuned BLAS."""
 
+import importlib as _importlib
+import typing as _typing
+
+from hmlp._kernels import kernel_logsumexp, kernel_matrix, kernel_sum
 from hmlp._metric import Metric
 from hmlp._paths import shortest_paths
 from hmlp._primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
@@ -8,8 +12,12 @@ from hmlp._semirings import matmul
 from hmlp.gkmx.options import Blocking, options
 from hmlp.ops.errors import PerformanceWarning
 
+if _typing.TYPE_CHECKING:
+    from hmlp._kernels_operator import KernelOperator
+
 __all__ = [
     "Blocking",
+    "KernelOperator",
     "Metric",
     "PerformanceWarning",
     "add",
@@ -18,6 +26,9 @@ __all__ = [
     "gkmm_ref",
     "gkrm",
     "gkrm_ref",
+    "kernel_logsumexp",
+    "kernel_matrix",
+    "kernel_sum",
     "matmul",
     "mul",
     "opC",
@@ -26,3 +37,16 @@ __all__ = [
     "options",
     "shortest_paths",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Imports on demand the parts that need SciPy, scikit-learn or Dask."""
+    if name == "KernelOperator":
+        return _importlib.import_module("hmlp._kernels_operator").KernelOperator
+    if name in ("blas", "distributed", "estimators"):
+        return _importlib.import_module(f"hmlp.{name}")
+    raise AttributeError(f"module 'hmlp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

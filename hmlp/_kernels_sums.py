@@ -1,0 +1,114 @@
+"""A kernel's row sums: weighted, normalised or logarithmic, and safe from overflow and underflow."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hmlp._kernels_terms import Kernel, Term
+from hmlp._operands import Array
+
+# The running peak moves only when an exponent passes it by more than this. Each move then shrinks the total
+# so far by a factor of e at least, so the rounding errors of a long rising row do not pile up.
+_SLACK = 1.0
+
+_LARGEST_EXPONENT = 700.0  # exp of this and of its negative are normal float64 numbers.
+
+
+def sums(kernel: Kernel, weights: Array | None, log_weights: Array | None = None) -> Array:
+    """The (m, r) products of the kernel's rows with `weights`, which default to one column of ones."""
+    if log_weights is not None:
+        if weights is not None:
+            weights, log_weights = _balanced(weights, log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights.astype(kernel.real, copy=False))
+    value = kernel.value()
+    if kernel.dtype.kind != "c":
+        return _real_sums(kernel, value, weights)
+    real = _real_sums(kernel, lambda t, i, j: value(t, i, j).real, weights)
+    return real + 1j * _real_sums(kernel, lambda t, i, j: value(t, i, j).imag, weights)
+
+
+def means(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> Array:
+    """As `sums`, with each row divided by its total."""
+    if log_weights is not None:
+        kernel = kernel.scaled(_recentred(log_weights, kernel.real)[0])
+    if kernel.exponent is not None:
+        (peaks,) = kernel.fold(kernel.exponent, _greater, np.finfo(kernel.real).min)
+        kernel = kernel.lowered(peaks)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if weights is None:
+            totals = sums(kernel, None)
+            return totals / totals
+        ones = np.ones_like(weights, shape=(len(weights), 1))
+        totals = sums(kernel, np.concatenate([weights, ones], axis=1))
+        return totals[:, :-1] / totals[:, -1:]
+
+
+def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
+    """The logarithm of each row's total, in float64."""
+    offset = 0.0
+    if log_weights is not None:
+        log_weights, offset = _recentred(log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights)
+    factor, exponent, limits = kernel.factor, kernel.exponent, np.finfo(kernel.real)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if exponent is None:
+            return np.log(sums(kernel, None)[:, 0], dtype=np.float64)
+
+        def term(t: Any, i: Any, j: Any) -> Any:
+            return exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j))
+
+        peaks, totals = kernel.fold(term, _scaled_sum, (limits.min, np.float64(0)))
+        return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals) + offset
+
+
+def _greater(c: Any, x: Any) -> Any:
+    return x if x > c else c
+
+
+def _scaled_sum(c: Any, x: Any) -> Any:
+    """The sum of two numbers, each given as (exponent, factor), for one exp."""
+    (peak, total), (exponent, factor) = c, x
+    gap = exponent - peak
+    rises = gap > _SLACK
+    ratio = np.exp(-gap if rises else gap)
+    return (exponent, total * ratio + factor) if rises else (peak, total + factor * ratio)
+
+
+def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:
+    if weights is None:
+        return kernel.weigh(term, None)
+    if weights.dtype.kind != "c":
+        return kernel.weigh(term, weights.astype(kernel.real, order="C", copy=False))
+    pairs = np.result_type(kernel.real, np.complex64)
+    return kernel.weigh(term, weights.astype(pairs, order="C").view(kernel.real)).view(pairs)
+
+
+def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:
+    """Takes out an offset that all the columns share, which would round away the kernel's own exponents.
+
+    Infinity becomes the largest number, so that it can be subtracted from itself.
+    """
+    finite = log_weights[np.isfinite(log_weights)]
+    offset = min(max(0.0, float(finite.min())), float(finite.max())) if finite.size else 0.0
+    return np.minimum(log_weights.astype(dtype) - offset, np.finfo(dtype).max), offset
+
+
+def _balanced(weights: Array, log_weights: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Moves the weights' sizes into their logarithms, so that an exp overflows only if its term does.
+
+    No logarithm more than doubles, and so neither does its rounding error.
+    """
+    weights = weights.astype(np.result_type(weights.dtype, np.float64))
+    log_weights = log_weights.astype(np.float64)
+    if not weights.size:
+        return weights, log_weights
+    sizes = abs(weights).max(axis=1)
+    unused = sizes == 0
+    room = np.minimum(abs(log_weights), _LARGEST_EXPONENT)
+    with np.errstate(invalid="ignore"):
+        moved = (log_weights + np.clip(np.log(np.where(unused, 1, sizes)), -room, room)).astype(dtype)
+        weights *= np.exp(np.where(np.isfinite(moved), log_weights - moved, 0))[:, None]
+    return weights, np.where(unused, -math.inf, moved)

@@ -1,0 +1,156 @@
+"""A kernel between two point sets, in a form that can be weighted, rescaled and transposed before it runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp._execute import execute
+from hmlp._operands import Array, allocate
+from hmlp._rewrite import renamed
+from hmlp.gkmx.problem import Operand, Problem, Reduce, Sink, Weigh
+from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
+from hmlp.ops.builder import Builder
+from hmlp.ops.graph import Algebra, Graph, Op
+from hmlp.ops.limits import CACHED_TRACES
+
+Term = Callable[[Any, Any, Any], Any]  # Takes the measure t of the points i and j, then i and j.
+
+_OTHER_SIDE = {"a": "b", "b": "a", "i": "j", "j": "i"}
+
+
+class Kernel(NamedTuple):
+    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `measure` gives for the pair.
+
+    At least one of the two parts is there. The exponent is kept apart so that sums can shift it into range.
+    """
+
+    measure: Algebra
+    a: Operand
+    b: Operand
+    dtype: np.dtype  # Of both parts: float32 or float64. Only a user's factor may be complex.
+    factor: Term | None = None
+    exponent: Term | None = None
+    decays: bool = False  # Whether the exponent is known never to be positive.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.a.arrays[0]), len(self.b.arrays[0])
+
+    @property
+    def real(self) -> np.dtype:
+        return np.finfo(self.dtype).dtype
+
+    def value(self) -> Term:
+        factor, exponent = self.factor, self.exponent
+        if exponent is None:
+            assert factor is not None
+            return factor
+        if factor is None:
+            return lambda t, i, j: np.exp(exponent(t, i, j))
+
+        def product(t: Any, i: Any, j: Any) -> Any:
+            root = np.exp(exponent(t, i, j) * 0.5)  # In range wherever the product can be.
+            return factor(t, i, j) * root * root
+
+        return product
+
+    def transposed(self) -> Kernel:
+        def mirrored(term: Term | None) -> Term | None:
+            return term and (lambda t, i, j: term(t, j, i))
+
+        fold = self.measure.fold._replace(step=renamed(self.measure.fold.step, _OTHER_SIDE))
+        measure = self.measure._replace(fold=fold, finish=renamed(self.measure.finish, _OTHER_SIDE))
+        parts = mirrored(self.factor), mirrored(self.exponent)
+        return Kernel(measure, self.b, self.a, self.dtype, *parts, self.decays)
+
+    def without_diagonal(self, diagonal: int) -> Kernel:
+        """With zeros where j - i is `diagonal`."""
+        offset = np.int64(diagonal)
+
+        def masked(term: Term | None, nothing: Any) -> Term | None:
+            return term and (lambda t, i, j: nothing if i + offset == j else term(t, i, j))
+
+        return self._replace(
+            factor=masked(self.factor, self.dtype.type(0)),
+            exponent=masked(self.exponent, self.real.type(-math.inf)),
+        )
+
+    def scaled(self, log_weights: Array) -> Kernel:
+        """Column j times exp(log_weights[j])."""
+        factor, exponent, never = self.factor, self.exponent, self.real.type(-math.inf)
+        if exponent is not None:
+            return self._replace(exponent=lambda t, i, j: exponent(t, i, j) + log_weights[j], decays=False)
+        assert factor is not None
+        # A heavy column must neither overflow nor set the scale of a row that it does not reach.
+        exponent = lambda t, i, j: never if factor(t, i, j) == 0 else log_weights[j]
+        return self._replace(exponent=exponent, decays=False)
+
+    def lowered(self, peaks: Array) -> Kernel:
+        """Row i over exp(peaks[i]), given each row's greatest exponent."""
+        exponent = self.exponent
+        assert exponent is not None
+        return self._replace(exponent=lambda t, i, j: exponent(t, i, j) - peaks[i], decays=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return allocate(shape, dtype, like=self.a.arrays[0])
+
+    def weigh(self, term: Term, weights: Array | None) -> Array:
+        """The sums over j of a real `term` times `weights[j, r]`, which default to one column of ones."""
+        out = self.empty((self.shape[0], 1 if weights is None else weights.shape[1]), self.real)
+        if weights is None:
+            execute(self.problem(term, Reduce((out[:, 0],))))
+        elif weights.shape[1] == 1:
+            column = weights[:, 0]
+            execute(self.problem(lambda t, i, j: term(t, i, j) * column[j], Reduce((out[:, 0],))))
+        else:
+            execute(self.problem(term, Weigh(weights, out)))
+        return out
+
+    def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:
+        """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
+        members = identity if isinstance(identity, tuple) else (identity,)
+        out = tuple(self.empty(self.shape[:1], member.dtype) for member in members)
+        problem = self.problem(term, Reduce(out), opreduce=merge, init_c=identity)
+        reduce = problem.algebra.reduce
+        assert reduce is not None
+        step = _bounded(reduce.step)
+        reduce = reduce._replace(step=step, identity=reduce.init, merge=step)
+        execute(problem._replace(algebra=problem.algebra._replace(reduce=reduce)))
+        return out
+
+    def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
+        """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
+        (t,) = self.measure.finish.graph.dtypes
+        trace = gkrm_algebra if isinstance(sink, Reduce) else gkmm_algebra
+        # This algebra's own fold only gives `term` an argument of the right dtype. The measure replaces it.
+        outer = trace(t, t, opkernel=term, **keywords)
+        finish = _followed(self.measure.finish, _bounded(outer.finish) if self.decays else outer.finish)
+        algebra = outer._replace(fold=self.measure.fold, finish=finish)
+        return Problem(algebra, self.a, self.b, sink)
+
+
+def _followed(first: Op, second: Op) -> Op:
+    """The op that gives the sole result of `first` to `second` as v0."""
+    graph, slots = _joined(first.graph, second.graph, len(first.values))
+    values = first.values + second.values
+    return Op(graph, tuple(values[slot] for slot in slots), first.errors + second.errors)
+
+
+@lru_cache(CACHED_TRACES)
+def _joined(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]]:
+    builder = Builder()
+    (result,), faults = builder.inline(first, {}, 0)
+    results, more_faults = builder.inline(second, {"v0": result}, shift)
+    return builder.finish(results, faults + more_faults)
+
+
+def _bounded(op: Op) -> Op:
+    """The op with a promise that none of its exponentials can overflow, which makes them cheaper."""
+    graph = op.graph
+    nodes = (node._replace(attr="bounded") if node.op == "exp" else node for node in graph.nodes)
+    return op._replace(graph=Graph(nodes, graph.results, graph.faults))
