@@ -104,7 +104,7 @@ class Kernel(NamedTuple):
         out = self.empty((self.shape[0], 1 if weights is None else weights.shape[1]), self.real)
         if weights is None:
             execute(self.problem(term, Reduce((out[:, 0],))))
-        elif weights.shape[1] == 1:
+        elif weights.shape[1] == 1 and isinstance(weights, np.ndarray):  # On a GPU, Weigh is quicker.
             column = weights[:, 0]
             execute(self.problem(lambda t, i, j: term(t, i, j) * column[j], Reduce((out[:, 0],))))
         else:
