@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from hmlp._distances.matrices import cdist, pdist
+from hmlp._distances.neighbors import Neighbors, knn, radius_neighbors
 from hmlp._kernels import kernel_logsumexp, kernel_matrix, kernel_sum
 from hmlp._metric import Metric
 from hmlp._paths import shortest_paths
@@ -19,8 +21,10 @@ __all__ = [
     "Blocking",
     "KernelOperator",
     "Metric",
+    "Neighbors",
     "PerformanceWarning",
     "add",
+    "cdist",
     "explain",
     "gkmm",
     "gkmm_ref",
@@ -29,12 +33,15 @@ __all__ = [
     "kernel_logsumexp",
     "kernel_matrix",
     "kernel_sum",
+    "knn",
     "matmul",
     "mul",
     "opC",
     "opN",
     "opT",
     "options",
+    "pdist",
+    "radius_neighbors",
     "shortest_paths",
 ]
 

@@ -67,20 +67,29 @@ def pieces(points: Array) -> Iterator[tuple[int, Array]]:
 
 
 def magnitudes(points: Array) -> tuple[float, float]:
-    """Bounds on the least and greatest absolute value other than 0. The second is NaN if any value is."""
+    """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
     if points.dtype.kind != "f":
         return 1.0, 2.0 ** (8 * points.dtype.itemsize)
     least, greatest = math.inf, 0.0
-    if points.size:
-        for _, piece in pieces(points):
-            sizes = abs(piece)
-            # Floats without a sign are ordered as their bits are, with NaN last. Less one, 0 wraps to the top.
+    for _, piece in pieces(points) if points.size else ():
+        sizes = abs(piece)
+        low, high = float(sizes.min()), float(sizes.max())
+        if math.isnan(high):
+            sizes = np.fmax(sizes, 0)
+            low, high = 0.0, float(sizes.max())
+        if low == 0 and high > 0:
+            # Floats without a sign are ordered as their bits are. Less one, 0 wraps round to the top.
             bits = sizes.view(f"u{sizes.itemsize}")
-            top = bits.max()
             bits -= 1
-            bottom = np.array([int(bits.min()) + 1 if top else 0, int(top)], bits.dtype).view(sizes.dtype)
-            low, high = bottom.tolist()
-            if math.isnan(high):
-                return 0.0, high
-            least, greatest = min(least, low or math.inf), max(greatest, high)
+            low = float(np.array(int(bits.min()) + 1, bits.dtype).view(sizes.dtype))
+        least, greatest = min(least, low or math.inf), max(greatest, high)
     return least, greatest
+
+
+def refuse_nan(points: np.ndarray, name: str, advice: str) -> None:
+    """Raises a ValueError that names the first row with a NaN, if there is one."""
+    if points.dtype.kind not in "fc" or points.size == 0 or not np.isnan(points.min()):
+        return
+    for start, piece in pieces(points):
+        for row in np.flatnonzero(np.isnan(piece).any(axis=1)):
+            raise ValueError(f"{name} has NaN in row {start + row}; {advice}")

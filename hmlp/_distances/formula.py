@@ -1,0 +1,41 @@
+"""What a metric is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp._metric import Metric
+from hmlp._operands import Array
+
+
+class Space(NamedTuple):
+    """Where distances are to be measured."""
+
+    dimension: int
+    dtype: np.dtype  # The float dtype to compute in.
+    given: tuple[np.dtype, np.dtype]  # The dtypes of X and Y.
+    population: tuple[Array, ...]  # The point sets from which defaults are estimated. Y is the last.
+
+
+class Quadratic(NamedTuple):
+    """Says that the distance grows with s, the sum of w[p] * (x[p] - y[p]) ** 2."""
+
+    w: np.ndarray | None
+    floor: Callable[[np.ndarray], np.ndarray]  # The least distance, before its rounding, at a given s.
+    distance: Callable[[Any], Any] | None = None  # The distance from s, if nothing else enters it.
+
+
+class Formula(NamedTuple):
+    ops: Metric  # Right for all points.
+    # Rewrites each point, on its own, as the ops want it. Without it they get the points in `Space.dtype`.
+    embed: Callable[[Array], Array] | None = None
+    # Cheaper ops with the same results while the coordinates' `magnitudes` lie within `tame_range`.
+    tame: Metric | None = None
+    tame_range: tuple[float, float] = (0, 0)
+    finite_op1: Callable[[Any, Any], Any] | None = None  # A cheaper `op1` for finite coordinates.
+    quadratic: Quadratic | None = None
+    descending: bool = False  # Whether a greater value means a nearer point.
+    takes_nan: bool = False  # Whether NaN stands for a missing coordinate.

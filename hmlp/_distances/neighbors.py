@@ -1,0 +1,265 @@
+"""Exact nearest neighbours."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hmlp._distances.measure import ARRAY_PARAMETERS, Measure, Points
+from hmlp._distances.selection import Search
+from hmlp._metric import Metric
+from hmlp._operands import allocate, as_array, as_points, native
+from hmlp._points import point_sets, refuse_nan
+from hmlp.gkmx import engine
+from hmlp.gkmx.problem import Within
+from hmlp.ops.graph import Algebra
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_PROBED_QUERIES = 64
+_PAIRS_THAT_SURELY_FIT = 1 << 26
+_BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
+
+
+def knn(
+    X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: str | Metric = "euclidean", **params: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Find the k rows of Y nearest to each row of X, exactly.
+
+    Parameters
+    ----------
+    X : array_like of shape (m, d)
+        The queries.
+    Y : array_like of shape (n, d), optional
+        The points to search. By default they are X, and each point is left out of its own list.
+    k : int, default 1
+    metric, **params
+        As for `cdist`. With "inner_product", greater is nearer. Defaults for `V` and `VI` come from Y alone.
+
+    Returns
+    -------
+    distances : ndarray of shape (m, k)
+    indices : ndarray of shape (m, k), int64
+        Ordered by distance and then by index, with a NaN distance last. A query's result does not depend on
+        the other queries.
+
+    See Also
+    --------
+    Neighbors : For many searches among the same points.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> hmlp.knn([[0.0]], [[1.0], [-1.0], [3.0], [0.5]], k=3)
+    (array([[0.5, 1. , 1. ]]), array([[3, 0, 1]]))
+    """
+    search, queries, skip = _single_use(X, Y, metric, params)
+    return _nearest(search, queries, skip, k)
+
+
+def radius_neighbors(
+    X: ArrayLike,
+    Y: ArrayLike | None = None,
+    *,
+    radius: ArrayLike,
+    metric: str | Metric = "euclidean",
+    **params: Any,
+) -> csr_array:
+    """Find the rows of Y within a distance of each row of X, exactly.
+
+    Parameters
+    ----------
+    X, Y, metric, **params
+        As for `knn`.
+    radius : float or array_like of shape (m,)
+        The greatest distance to include, for all queries or for each. With "inner_product", the least value.
+
+    Returns
+    -------
+    scipy.sparse.csr_array of shape (m, n)
+        Stores the neighbours' distances, those of 0 too, in order of index within each row.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> graph = hmlp.radius_neighbors([[0.0]], [[1.0], [3.0], [0.0]], radius=1)
+    >>> graph.indices.tolist(), graph.data.tolist()
+    ([0, 2], [1.0, 0.0])
+    """
+    search, queries, skip = _single_use(X, Y, metric, params)
+    return _within(search, queries, skip, radius)
+
+
+class Neighbors:
+    """Points that are checked and laid out once, for many exact searches.
+
+    It keeps its own copy of the points, can be pickled, and can be searched from several threads at once.
+
+    Parameters
+    ----------
+    Y : array_like of shape (n, d)
+    metric, **params
+        As for `knn`.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> index = hmlp.Neighbors([[0, 0], [3, 4], [6, 8]])
+    >>> index.knn([[3, 3]], k=1)
+    (array([[1.]]), array([[1]]))
+    >>> index.radius([[0, 0]], 5).indices.tolist()
+    [0, 1]
+    """
+
+    def __init__(self, Y: ArrayLike, metric: str | Metric = "euclidean", **params: Any) -> None:
+        points = as_points(Y, "Y")
+        self._points = points.astype(native(points.dtype), order="C")
+        self._metric = metric
+        self._params = {
+            name: as_array(value, name).copy() if name in ARRAY_PARAMETERS and value is not None else value
+            for name, value in params.items()
+        }
+        self._searches: dict[np.dtype, Search] = {}
+        _check_points(self._search(self._points).measure, Y=self._points)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout suits only this machine, so it is made again on loading.
+        return object.__new__, (type(self),), (self._points, self._metric, self._params)
+
+    def __setstate__(self, state: tuple[np.ndarray, str | Metric, dict[str, Any]]) -> None:
+        Neighbors.__init__(self, state[0], state[1], **state[2])
+
+    def __repr__(self) -> str:
+        count, dimension = self._points.shape
+        return f"<Neighbors: {count} {self._points.dtype} points of dimension {dimension}, {self._metric!r}>"
+
+    def knn(self, X: ArrayLike | None = None, k: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """As ``hmlp.knn(X, Y, k)``; without X, as ``hmlp.knn(Y, k=k)``."""
+        return _nearest(*self._queries(X), k)
+
+    def radius(self, X: ArrayLike | None, radius: ArrayLike) -> csr_array:
+        """As ``hmlp.radius_neighbors(X, Y, radius=radius)``; with X None, among the points themselves."""
+        return _within(*self._queries(X), radius)
+
+    def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
+        if X is None:
+            search = self._search(self._points)
+            return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
+        x, _ = point_sets(X, self._points)
+        search = self._search(x)
+        _check_points(search.measure, X=x)
+        return search, search.measure.points(x), None
+
+    def _search(self, X: np.ndarray) -> Search:
+        """The dtype of the queries has a say in how the points are measured."""
+        if X.dtype not in self._searches:
+            Y = self._points
+            measure = Measure(self._metric, self._params, X, Y, (Y,))
+            # Only among bool points does the queries' dtype matter other than through the result's.
+            alike = [
+                s.Y for s in self._searches.values() if s.measure.dtype == measure.dtype and Y.dtype != bool
+            ]
+            self._searches[X.dtype] = Search(measure, alike[0] if alike else _laid_out(measure, Y))
+        return self._searches[X.dtype]
+
+
+def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
+    points = measure.points(Y)
+    if measure.formula.tame is not None:
+        points.scan()
+    if points.dtype == points.array.dtype and points.dtype.char not in "eFD":
+        points.packed = engine.prepack(points.array)
+    return points
+
+
+def _single_use(
+    X: ArrayLike, Y: ArrayLike | None, metric: str | Metric, params: dict[str, Any]
+) -> tuple[Search, Points, np.ndarray | None]:
+    x, y = point_sets(X, Y)
+    measure = Measure(metric, params, x, y, (y,))
+    _check_points(measure, **({"X": x} if y is x else {"X": x, "Y": y}))
+    queries, points = measure.pair(x, y)
+    return Search(measure, points), queries, np.arange(len(x), dtype=np.int64) if Y is None else None
+
+
+def _check_points(measure: Measure, **sets: np.ndarray) -> None:
+    if not measure.formula.takes_nan:
+        for name, points in sets.items():
+            refuse_nan(points, name, "drop or fill that row, or use metric='nan_euclidean'")
+
+
+def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"k must be an integer, not {type(k).__name__}")
+    k, available = operator.index(k), max(0, len(search.Y) - (skip is not None))
+    if k < 1:
+        raise ValueError(f"k must be at least 1, but is {k}")
+    if k > available:
+        others = "" if skip is None else " other than the query itself"
+        raise ValueError(f"k is {k}, but the number of points{others} is only {available}")
+    algebra, dtype = search.algebra(X)
+    values, indices = search.nearest(X, k, skip, algebra)
+    return _as_distances(search, values, dtype), indices
+
+
+def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:
+    from scipy.sparse import csr_array
+
+    algebra, dtype = search.algebra(X)
+    limits = _limits(radius, len(X), algebra.dtypes[0], search.measure.formula.descending)
+    _refuse_too_many(search, algebra, X, limits)
+    sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
+    engine.run(search.measure.problem(algebra, X, search.Y, sink))
+    shape = len(X), len(search.Y)
+    index = np.int32 if max(shape) < 2**31 else np.int64  # Much of SciPy and scikit-learn takes only int32.
+    rows, columns, values = (
+        np.concatenate(parts, dtype=kind, casting="same_kind")
+        for parts, kind in zip(zip(*sink.found, strict=True), (index, index, limits.dtype), strict=True)
+    )
+    sink.found.clear()
+    stored = np.dtype(np.float32) if dtype == np.float16 else dtype  # SciPy has no sparse float16.
+    return csr_array((_as_distances(search, values, stored), (rows, columns)), shape=shape)
+
+
+def _limits(radius: ArrayLike, count: int, dtype: np.dtype, descending: bool) -> np.ndarray:
+    """Each query's limit in `dtype`, such that it admits what NumPy's ``distance <= radius`` does."""
+    given = as_array(radius, "radius")
+    if given.dtype.kind == "c" or np.isnan(given).any():
+        raise ValueError("radius must be real, and not NaN")
+    if given.shape not in ((), (count,)):
+        raise ValueError(f"radius must be a number or have shape ({count},), but has shape {given.shape}")
+    exact = given.astype(np.float64) * (-1 if descending else 1)
+    with np.errstate(over="ignore"):
+        limits = exact.astype(dtype)
+    if type(radius) not in (int, float):
+        limits = np.where(limits > exact, np.nextafter(limits, -np.inf), limits)
+    return np.full(count, limits, dtype)
+
+
+def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.ndarray) -> None:
+    """Estimates the result's size from a few queries, before a search that could fill the memory."""
+    reads_index = "i" in algebra.finish.graph.inputs
+    if len(X) * len(search.Y) <= _PAIRS_THAT_SURELY_FIT or len(X) < 16 * _PROBED_QUERIES:
+        return
+    rows = slice(0, _PROBED_QUERIES) if reads_index else slice(None, None, len(X) // _PROBED_QUERIES)
+    sink = Within(limits[rows].copy(), [])
+    engine.run(search.measure.problem(algebra, X[rows], search.Y, sink))
+    pairs = sum(len(values) for _, _, values in sink.found) * len(X) // len(sink.limits)
+    hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
+    allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
+
+
+def _as_distances(search: Search, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The metric's own values, from the floats by which the engine ordered them."""
+    if search.measure.formula.descending:
+        np.negative(values, out=values)
+    if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
+        raise OverflowError(
+            "metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats"
+        )
+    with np.errstate(over="ignore"):
+        return values.astype(dtype, copy=False)

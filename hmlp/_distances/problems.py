@@ -1,0 +1,55 @@
+"""Parts of the engine's problems that every distance computation uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hmlp._metric import Metric
+from hmlp._operands import Array, native
+from hmlp.gkmx.problem import Operand
+from hmlp.ops.algebra import gkmm_algebra, prepare_op
+from hmlp.ops.graph import Algebra
+
+_CENTRE_SAMPLE = 31  # The median of this many points lies about a quarter of a deviation from the true one.
+
+
+def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = None) -> Algebra:
+    """The ops, typed. They fold strictly in order, so a pair's value is the same in a problem of any shape."""
+    algebra = gkmm_algebra(
+        native(a_dtype),
+        native(b_dtype),
+        op1=ops.op1,
+        op2=ops.op2,
+        opkernel=ops.opkernel,
+        init_v=ops.init_v,
+        dtype=dtype,
+        acc_dtype=ops.acc_dtype,
+    )
+    return algebra._replace(fold=algebra.fold._replace(identity=None, merge=None))
+
+
+def on_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def sample(points: Array, count: int) -> Array:
+    """At most `count` of the points, evenly spaced."""
+    return points[:: max(1, -(-len(points) // count))]
+
+
+def central_point(points: Array, dtype: np.dtype) -> np.ndarray:
+    """A finite point amid the others. Its coordinates occur among theirs, so whole numbers stay whole."""
+    rows = np.sort(on_host(sample(points, _CENTRE_SAMPLE)).astype(dtype), axis=0)
+    middle = rows[len(rows) // 2] if len(rows) else np.zeros(points.shape[1], dtype)
+    return np.where(np.isfinite(middle), middle, 0)
+
+
+def centred(points: Array, origin: np.ndarray, *, along_width: bool = False) -> Operand:
+    """The points less `origin`, in its dtype. With `along_width`, the points are the columns."""
+    convert = origin.dtype.type
+    prepare = prepare_op(
+        lambda x, i, p: convert(x) - origin[i if along_width else p], (native(points.dtype),)
+    )
+    return Operand((points,), prepare)
