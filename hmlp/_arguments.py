@@ -51,7 +51,8 @@ def check_product(
     a, b = _matrices(A, trans_a != opN, "A" + index), _matrices(B, trans_b == opN, "B" + index)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
-            f"the inner sizes differ: A{index} of shape {A.shape} with trans_a={trans_a!r} has k = {a.shape[-1]}, "
+            "the inner sizes differ: "
+            f"A{index} of shape {A.shape} with trans_a={trans_a!r} has k = {a.shape[-1]}, "
             f"but B{index} of shape {B.shape} with trans_b={trans_b!r} has k = {b.shape[-1]}"
         )
     shape = a.shape[:-2]

@@ -103,7 +103,7 @@ def _shifted(exact: Problem) -> Problem:
 def _redo_marked(exact: Problem) -> None:
     assert isinstance(exact.sink, Store)
     (a,), (b,), (out,) = exact.a.arrays, exact.b.arrays, exact.sink.out
-    marked_rows = np.isnan(out.real.max(axis=-1))
+    marked_rows = np.isnan(out.max(axis=-1))
     members = np.argwhere(marked_rows.any(axis=-1)[None]).tolist()
     if len(members) * _CALL_TERMS > a.size * b.shape[-2]:  # Many small members: one call beats one each.
         return dispatch(exact)
