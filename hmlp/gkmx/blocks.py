@@ -70,8 +70,6 @@ def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
 def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     """Reshapes a tile for a problem that is thinner than it."""
     height, width = even(rows, shape.rows), shape.lanes
-    if 3 * height <= shape.rows:  # Few rows: more vectors keep as many sums in flight.
-        width = min(64, 2 * width)
     while width > unit and width >= 2 * lanes and width % 2 == 0:
         width //= 2
     if 2 * lanes <= unit:

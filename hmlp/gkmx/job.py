@@ -125,6 +125,7 @@ class Job:
             table.DEPTH_BLOCK: plan.blocks.depth,
             table.ROW_CHUNK: plan.chunk,
             table.LANE_ACCESS: plan.lane_access,
+            table.STREAMS: kernel.reading == "runs" and (low, high) == (-_NO_BAND, _NO_BAND),
             table.STEP_COST: plan.step_cost,
             table.FINISH_COST: plan.finish_cost,
             table.BUDGET: 1 if plan.has_scalar_call else 1 << 31,

@@ -106,25 +106,26 @@ def _sweep_block(job_at: int, me_at: int, lane: int, lanes: int, row: int, rows:
     source = raw.words(own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * job[table.SIDES + table.FIRST_VIEW]))
     is_safe = job[table.FAST_SWEEP] != 0 and me[table.LANE_HAZARD] + me[table.ROW_HAZARD] == 0
     sweep = job[table.FAST_SWEEP] if is_safe else job[table.SWEEP]
-    for offset in range(0, lanes, nr):  # Loop 3 of 6.
+    access, own[frame.TILES_GAP] = job[table.LANE_ACCESS], job[table.ROW_BLOCK] * job[table.TILE_PITCH]
+    is_middle = own[frame.IS_FIRST_PASS] + own[frame.IS_LAST_PASS] == 0
+    streamed = max(0, lanes // nr - 1) if job[table.STREAMS] and is_middle else 0
+    for turn in range(_blocks(lanes, nr) - streamed):  # Loop 3 of 6.
+        sliver, own[frame.MORE_SLIVERS] = (turn + streamed, 0) if turn else (0, streamed)
+        offset = sliver * nr
         first, live = lane + offset, min(nr, lanes - offset)
         skipped = first - job[frame.BAND_HIGH] - row
         skipped = skipped // mr * mr if skipped > 0 else 0
         count = min(rows, first + live - job[frame.BAND_LOW] - row) - skipped
         if count <= 0:
             continue
-        if job[table.LANE_ACCESS] == table.PREPACKED or (
-            job[table.LANE_ACCESS] == table.IN_PLACE and live == nr
-        ):
-            own[frame.LANE_SLIVER] = source[0] + first * source[1] + own[frame.FIRST_P] * source[2]
-            own[frame.LANE_STEP] = source[2]
-        else:
-            own[frame.LANE_SLIVER] = scratch + (
-                offset * depth * lane_size if job[table.LANE_ACCESS] == table.PACK else 0
-            )
+        if access == table.PACK or (access == table.IN_PLACE and live < nr):
+            own[frame.LANE_SLIVER] = scratch + (offset * depth * lane_size if access == table.PACK else 0)
             own[frame.LANE_STEP] = nr * lane_size
+        else:
+            own[frame.LANE_SLIVER] = source[0] + first * source[1] + own[frame.FIRST_P] * source[2]
+            own[frame.LANE_STEP] = source[1] if access == table.TRANSPOSED else source[2]
         own[frame.ROW_SLIVERS] = scratch + job[table.ROWS_AT] + skipped * depth * row_size
-        own[frame.TILES] = tiles + (offset // nr * job[table.ROW_BLOCK] + skipped) * job[table.TILE_PITCH]
+        own[frame.TILES] = tiles + sliver * own[frame.TILES_GAP] + skipped * job[table.TILE_PITCH]
         own[frame.FIRST_LANE], own[frame.LANES] = first, live
         own[frame.FIRST_ROW], own[frame.ROWS] = row + skipped, count
         raw.call(sweep, (own_at, job_at))

@@ -194,7 +194,7 @@ def schedule(
 
     depth = ceil_div(shape.k, k_parts)
     mc, nc, kc = blocks.blocks(cpu, tile, lane_dtype.itemsize, row_dtype.itemsize, depth)
-    access, source = table.PACK, operands[0].arrays[0]
+    access, reading, source = table.PACK, "slivers", operands[0].arrays[0]
     is_thin = rows <= 3 * tile.rows  # Each lane element is used a few times, so reading it is the work.
     if problem.b.packed is not None:
         access = table.PREPACKED
@@ -203,7 +203,17 @@ def schedule(
         if is_compact or is_thin:
             access = table.IN_PLACE
             if not is_compact:  # Read a few long runs side by side, as the hardware prefetcher likes.
-                nc, kc = 4096, 8
+                reading, nc, kc = "runs", 4096, 12
+    elif (
+        len(problems) == 1
+        and converters[0] is None
+        and source.strides[-1] == source.itemsize
+        and is_shaped
+        and rows <= tile.rows
+        and tile.lanes in (4, 8, 16, 32, 64)
+        and source.itemsize >= 4
+    ):
+        access, reading, kc = table.TRANSPOSED, "transposed", 8192
     elif is_thin:
         nc = cpu.l2 // 4 // (kc * lane_dtype.itemsize)
     graphs = (staged.step, algebra.finish.graph, reduce or staged.step)
@@ -255,7 +265,7 @@ def schedule(
     )
     kernel = Kernel(
         staged.step, frame.STEP, algebra.finish.graph, algebra.fold.step.graph.dtypes, lane_dtype, row_dtype,
-        along_j, *tile, tuple(array.dtype for array in problem.start or ()), epilogue, out, reduce,
+        along_j, *tile, tuple(array.dtype for array in problem.start or ()), epilogue, out, reduce, reading,
     )  # fmt: skip
     return Schedule(
         kernel=kernel,

@@ -17,7 +17,8 @@ from hmlp.microkernels import frame
     LANE_BLOCK,  # NC
     DEPTH_BLOCK,  # KC
     ROW_CHUNK,  # Rows that go through every pass before the next ones do; a multiple of MC.
-    LANE_ACCESS,  # PACK, IN_PLACE or PREPACKED.
+    LANE_ACCESS,  # One of the four below.
+    STREAMS,  # Whether one sweep may take many slivers.
     STEP_COST,  # Of one element.
     FINISH_COST,
     BUDGET,  # The cost after which workers return to Python.
@@ -41,8 +42,9 @@ from hmlp.microkernels import frame
     STAGE_AT,  # Where slivers wait to be converted.
     STAGE_BYTES,  # For each source array.
     SIDES,
-) = range(frame.SHARED_WORDS, frame.SHARED_WORDS + 34)
-PACK, IN_PLACE, PREPACKED = range(3)
+) = range(frame.SHARED_WORDS, frame.SHARED_WORDS + 35)
+# The lane operand is packed; or read where it lies, but for a ragged last sliver; or never packed.
+PACK, IN_PLACE, PREPACKED, TRANSPOSED = range(4)
 
 # SIDES holds these for the lane operand, and then for the row operand.
 FIRST_VIEW, SOURCES, PACKED_SIZE, CONVERTER, SIDE_WORDS = range(5)

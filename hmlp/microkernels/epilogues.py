@@ -13,7 +13,7 @@ import numpy as np
 from hmlp.microkernels import frame
 from hmlp.microkernels.ir import BOOL, F64, I64, POINTER, Value, Variable
 from hmlp.microkernels.lower import Planes
-from hmlp.microkernels.memory import copy_element, plane_dtypes, read, write
+from hmlp.microkernels.memory import Members, copy_element, plane_dtypes, read, write
 from hmlp.microkernels.sweep import Sweep, named, word
 
 # Terms that `Weigh` adds in float32 before it moves their sum to float64. The error of such a sum stays
@@ -122,21 +122,6 @@ class _Fold(Epilogue):
         ]
 
 
-class _State:
-    """Members that a loop reassigns."""
-
-    def __init__(self, members: Sequence[Planes]) -> None:
-        self._members = [[Variable(plane) for plane in member] for member in members]
-
-    def get(self) -> list[Planes]:
-        return [tuple(plane.get() for plane in member) for member in self._members]
-
-    def set(self, members: Sequence[Planes]) -> None:
-        for variables, member in zip(self._members, members, strict=True):
-            for variable, plane in zip(variables, member, strict=True):
-                variable.set(plane)
-
-
 class FoldRows(_Fold):
     """Lanes run along i, so each lane folds its j in order. The arrays are padded to whole slivers."""
 
@@ -146,10 +131,10 @@ class FoldRows(_Fold):
             (view.address + sweep.first_lane * dtype.itemsize, dtype)
             for view, dtype in zip(self.views, self.kernel.out, strict=True)
         ]
-        self.kept = _State([read(address, dtype, self.kernel.lanes) for address, dtype in self.arrays])
+        self.kept = Members([read(address, dtype, self.kernel.lanes) for address, dtype in self.arrays])
 
     def consume(self, first: Value, rows: Value) -> None:
-        state = _State(self._open(self.kept.get()))
+        state = Members(self._open(self.kept.get()))
         with self.code.loop(0, rows) as n:
             state.set(self._step(state.get(), first, n))
         self.kept.set(self._keep(self.kept.get(), state.get()))

@@ -7,9 +7,11 @@ SIMD vectors; the other is the *row* axis, whose elements are broadcast.
 # Each worker has a frame. The nest fills these words before a sweep.
 (
     LANE_SLIVER,  # Address of the lane operand's sliver,
-    LANE_STEP,  # and its bytes from one p to the next.
+    LANE_STEP,  # and its bytes from one p to the next; if it is read transposed, from one lane to the next.
     ROW_SLIVERS,  # Address of the row operand's first sliver.
     TILES,  # Address of the sweep's accumulator tiles, where they wait between passes.
+    TILES_GAP,  # Bytes from those to the next sliver's.
+    MORE_SLIVERS,  # Whole slivers after this one that the sweep takes too; see tile._stream.
     FIRST_LANE,
     LANES,  # How many are live.
     FIRST_ROW,
@@ -22,7 +24,7 @@ SIMD vectors; the other is the *row* axis, whose elements are broadcast.
     BUFFER,  # Address of the epilogue's scratch.
     HITS,  # How many (row, lane, float64 value) records a selecting epilogue has left there.
     FAULTS,  # One word for each op below: 0, or 1 + the number of the fault that it met.
-) = range(16)
+) = range(18)
 
 # The ops of a job. INIT is not one, but its values (one 16-byte cell a member) travel in the same way.
 LANE_PREPARE, ROW_PREPARE, HAZARD, STEP, SHORTCUT, FINISH, REDUCE, INIT = range(8)

@@ -10,8 +10,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hmlp.microkernels.ir import F32, I32, Value
+from hmlp.microkernels.ir import F32, I32, Value, Variable
 from hmlp.microkernels.lower import Planes
+
+
+class Members:
+    """The members of a tuple, as variables that a loop reassigns."""
+
+    def __init__(self, members: Sequence[Planes]) -> None:
+        self._members = [[Variable(plane) for plane in member] for member in members]
+
+    def get(self) -> list[Planes]:
+        return [tuple(plane.get() for plane in member) for member in self._members]
+
+    def set(self, members: Sequence[Planes]) -> None:
+        for variables, member in zip(self._members, members, strict=True):
+            for variable, plane in zip(variables, member, strict=True):
+                variable.set(plane)
 
 
 def computed_as(dtype: np.dtype) -> np.dtype:

@@ -30,7 +30,10 @@ class Kernel(NamedTuple):
     start: tuple[np.dtype, ...]  # Of the arrays that v starts from, if any.
     epilogue: str  # A key of epilogues.EPILOGUES.
     out: tuple[np.dtype, ...]  # Of the epilogue's arrays.
-    reduce: Graph | None = None
+    reduce: Graph | None
+    # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
+    # from memory, in "runs" along the lanes or "transposed" from runs along k.
+    reading: str
 
 
 class View(NamedTuple):
@@ -64,6 +67,8 @@ class Sweep:
         self.frame, self.job = code.arguments
         self.first_lane, self.lanes = self.word(frame.FIRST_LANE), self.word(frame.LANES)
         self.first_row, self.rows = self.word(frame.FIRST_ROW), self.word(frame.ROWS)
+        self.first_p, self.depth = self.word(frame.FIRST_P), self.word(frame.DEPTH)
+        self.lane_step = self.word(frame.LANE_STEP)
         self.live = code.vector(range(kernel.lanes), I32) < self.lanes.cast(I32)
         self.pitch = kernel.lanes * sum(dtype.itemsize for dtype in kernel.state)  # Bytes in a tile's row.
         self.tile = code.buffer(kernel.rows * self.pitch)  # The temporary that epilogues read.

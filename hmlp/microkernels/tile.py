@@ -13,15 +13,23 @@ blocking does not change the arithmetic; and padded rows and lanes never reach a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hmlp.microkernels import frame
 from hmlp.microkernels.epilogues import EPILOGUES
-from hmlp.microkernels.ir import POINTER, Function, Value, Variable
+from hmlp.microkernels.ir import I64, POINTER, Function, Value, Variable
 from hmlp.microkernels.lower import Planes, Scope
-from hmlp.microkernels.memory import computed_as, copy_element, load_members, read, store_members
+from hmlp.microkernels.memory import (
+    Members,
+    computed_as,
+    copy_element,
+    load_members,
+    plane_dtypes,
+    read,
+    store_members,
+)
 from hmlp.microkernels.sweep import Kernel, Sweep, named, word
 from hmlp.ops.graph import Graph, Node
 
@@ -60,49 +68,96 @@ def _initial_row(sweep: Sweep) -> Value:
     return row
 
 
+def _joined(pieces: list[Value]) -> Value:
+    while len(pieces) > 1:
+        pieces = [x.shuffle(range(2 * x.lanes), y) for x, y in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
+def _transposed(runs: Sequence[Value], offset: Value, dtype: np.dtype, count: int) -> list[Value]:
+    """Reads `count` elements, 1 or 16 bytes' worth, from each lane's run. Gives one vector for each p."""
+    if count == 1:
+        gathered = offset.code.buffer(len(runs) * dtype.itemsize)
+        for lane, run in enumerate(runs):
+            copy_element(gathered + lane * dtype.itemsize, run + offset, dtype.itemsize)
+        return [gathered.load(dtype, len(runs))]
+    lanes, half = len(runs), count // 2
+    vectors = [_joined([(run + offset).load(dtype, count) for run in runs[n::count]]) for n in range(count)]
+    orders = [
+        [group + n + other for group in range(0, lanes, count) for n in picks for other in (0, lanes)]
+        for picks in (range(half), range(half, count))
+    ]
+    for _ in range(count.bit_length() - 1):  # Interleaving stays within 16 bytes, where shuffles are cheap.
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [x.shuffle(order, y) for x, y in pairs for order in orders]
+    return vectors
+
+
+class _LaneReader:
+    """Reads the lane operand's vectors in the order of p."""
+
+    def __init__(self, sweep: Sweep, first: Value) -> None:
+        self.kernel = kernel = sweep.kernel
+        self.position, self.step, self.unroll = Variable(first), sweep.lane_step, kernel.unroll
+        if kernel.reading == "transposed":
+            last, self.unroll = sweep.lanes - 1, 16 // kernel.lane_dtype.itemsize
+            self.runs = [first + last.intrinsic("smin", lane) * self.step for lane in range(kernel.lanes)]
+
+    def read(self, p: Value, count: int) -> Iterator[Planes]:
+        dtype, lanes = self.kernel.lane_dtype, self.kernel.lanes
+        if self.kernel.reading == "transposed":
+            yield from ((vector,) for vector in _transposed(self.runs, p * dtype.itemsize, dtype, count))
+            return
+        for _ in range(count):
+            address = self.position.get()
+            self.position.set(address + self.step)
+            yield load_members(address, [dtype], lanes)[0]
+
+
 def _fold(
-    sweep: Sweep, step: Scope, tile: list[Sequence[Planes]], row_sliver: Value
-) -> list[Sequence[Planes]]:
+    sweep: Sweep, step: Scope, tile: Sequence[Sequence[Planes]], lane_sliver: Value, row_sliver: Value
+) -> list[list[Planes]]:
     """Loop 1 of 6, over p: the micro-kernel."""
-    code, kernel = sweep.code, sweep.kernel
-    lane_name, row_name = "ba" if kernel.lanes_along_j else "ab"
-    depth, first_p, lane_step = map(sweep.word, (frame.DEPTH, frame.FIRST_P, frame.LANE_STEP))
-    lane_sliver = Variable(sweep.word(frame.LANE_SLIVER, POINTER))
-    registers = [[[Variable(plane) for plane in member] for member in row] for row in tile]
-    row_plane = kernel.row_dtype.itemsize // (2 if kernel.row_dtype.kind == "c" else 1)
+    code, kernel, reader = sweep.code, sweep.kernel, _LaneReader(sweep, lane_sliver)
+    lane_name, row_name = ("b", "a") if kernel.lanes_along_j else ("a", "b")
+    depth, first_p = sweep.depth, sweep.first_p
+    registers = [Members(row) for row in tile]
+    row_plane = plane_dtypes([kernel.row_dtype])[0].itemsize
 
-    def current(row: list[list[Variable]]) -> list[Planes]:
-        return [tuple(plane.get() for plane in member) for member in row]
-
-    def advance(p: Value) -> None:
-        (vector,) = load_members(lane_sliver.get(), [kernel.lane_dtype], kernel.lanes)
-        lane_sliver.set(lane_sliver.get() + lane_step)
+    def advance(p: Value, vector: Planes) -> None:
         shared = step.given({"p": (first_p + p,), lane_name: vector})
         scalars = row_sliver + p * (kernel.rows * kernel.row_dtype.itemsize)
         for n, row in enumerate(registers):
             (scalar,) = load_members(scalars + n * row_plane, [kernel.row_dtype], 1, kernel.rows)
-            results = shared.given({row_name: scalar} | named("v", current(row))).results
-            for member, result in zip(row, results, strict=True):
-                for plane, value in zip(member, result, strict=True):
-                    plane.set(value)
+            row.set(shared.given({row_name: scalar} | named("v", row.get())).results)
 
-    unrolled: Value | int = 0
-    if kernel.unroll > 1:
-        unrolled = depth - depth % kernel.unroll
-        with code.loop(0, unrolled, kernel.unroll) as p:
-            for offset in range(kernel.unroll):
-                advance(p + offset)
-    with code.loop(unrolled, depth) as p:
-        advance(p)
-    return [current(row) for row in registers]
+    done = code.constant(0, I64)
+    for count in sorted({reader.unroll, 1}, reverse=True):
+        end = depth - depth % count
+        with code.loop(done, end, count) as p:
+            for offset, vector in enumerate(reader.read(p, count)):
+                advance(p + offset, vector)
+        done = end
+    return [row.get() for row in registers]
+
+
+def _stream(sweep: Sweep, step: Scope, lane_sliver: Value, row_sliver: Value, waiting: Value) -> None:
+    """A middle pass over the following slivers. Where passes are a few p deep, a call each would dominate."""
+    kernel, gap = sweep.kernel, sweep.word(frame.TILES_GAP)
+    with sweep.code.loop(1, sweep.word(frame.MORE_SLIVERS) + 1) as sliver:
+        rows = [waiting + (sliver * gap + n * sweep.pitch) for n in range(kernel.rows)]
+        tile = [load_members(row, kernel.step.dtypes, kernel.lanes) for row in rows]
+        lanes = lane_sliver + sliver * (kernel.lanes * kernel.lane_dtype.itemsize)
+        for row, state in zip(rows, _fold(sweep, step, tile, lanes, row_sliver), strict=True):
+            store_members(row, state, kernel.lanes)
 
 
 def generate(kernel: Kernel) -> Function:
     sweep = Sweep(kernel)
-    code, pitch = sweep.code, sweep.code.constant(sweep.pitch, np.int64)
+    code, pitch = sweep.code, sweep.code.constant(sweep.pitch, I64)
     is_first, is_last = sweep.word(frame.IS_FIRST_PASS).ne(0), sweep.word(frame.IS_LAST_PASS).ne(0)
     tiles, row_slivers = sweep.word(frame.TILES, POINTER), sweep.word(frame.ROW_SLIVERS, POINTER)
-    row_bytes = sweep.word(frame.DEPTH) * kernel.row_dtype.itemsize
+    lane_sliver, row_bytes = sweep.word(frame.LANE_SLIVER, POINTER), sweep.depth * kernel.row_dtype.itemsize
     initial, initial_pitch = (sweep.tile, sweep.pitch) if kernel.start else (_initial_row(sweep), 0)
     step = sweep.scope(kernel.step, kernel.step_slot)
     sweep.begin_finish()
@@ -110,7 +165,7 @@ def generate(kernel: Kernel) -> Function:
 
     with code.loop(0, sweep.rows, kernel.rows) as offset:  # Loop 2 of 6, over the tiles of the sweep.
         first, rows = sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", kernel.rows)
-        waiting = tiles + offset * pitch
+        waiting, row_sliver = tiles + offset * pitch, row_slivers + offset * row_bytes
         with code.when(~(is_first & is_last)):
             for line in range(0, kernel.rows * sweep.pitch, 64):
                 (waiting + (kernel.rows * sweep.pitch + line)).prefetch()
@@ -121,11 +176,11 @@ def generate(kernel: Kernel) -> Function:
             epilogue.prefetch(first)
 
         source, source_pitch = is_first.select(initial, waiting), is_first.select(initial_pitch, pitch)
-        tile: list[Sequence[Planes]] = [
+        tile = [
             load_members(source + source_pitch * n, kernel.step.dtypes, kernel.lanes)
             for n in range(kernel.rows)
         ]
-        tile = _fold(sweep, step, tile, row_slivers + offset * row_bytes)
+        tile = _fold(sweep, step, tile, lane_sliver, row_sliver)
 
         in_place, target, target_pitch = epilogue.destination(first, rows)
         target, target_pitch = is_last.select(target, waiting), is_last.select(target_pitch, pitch)
@@ -133,6 +188,8 @@ def generate(kernel: Kernel) -> Function:
             store_members(target + target_pitch * n, row, kernel.lanes)
         with code.when(is_last & ~in_place):
             epilogue.consume(first, rows)
+        if kernel.reading == "runs":
+            _stream(sweep, step, lane_sliver, row_sliver, waiting)
 
     with code.when(is_last):
         epilogue.close()
