@@ -25,27 +25,26 @@ struct Worker {
     i64 i0, j0;             // The corner of the block.
     int buffer = 0;         // The current stage's offset in shared memory.
     bool hazardous = true;  // Whether what it holds rules out the shortcut.
-    int fault = 0;
+    int fault = NO_FAULT;
     State v[TILE_M][TILE_N];
 
     DEVICE Worker(const Args& args, const Batch& batch, u32 warp, u32 lane)
         : args(args), batch(batch), a(args, batch, memory, warp / (THREADS_N / WARP_N) * WARP_M + lane / WARP_N),
           b(args, batch, memory + PanelA::BYTES, warp % (THREADS_N / WARP_N) * WARP_N + lane % WARP_N) {}
 
-    DEVICE void seek(i64 column, i64 from, int steps) {
-        a.seek(i0, from, steps);
-        b.seek(column, from, steps);
+    // Starts to read a step that need not be whole, nor follow the last one.
+    DEVICE void fetch_edge(i64 column, i64 from, int steps, bool with_a = true) {
+        if constexpr (STAGES) {
+            if (with_a) a.seek(i0, from, steps), a.fetch();
+            b.seek(column, from, steps), b.fetch();
+        }
     }
 
-    DEVICE void fetch() {
-        if constexpr (STAGES) a.fetch(), b.fetch();
-    }
-
-    DEVICE void stage(i64 column, i64 from, int steps) {
+    DEVICE void stage(i64 column, i64 from, int steps, bool with_a = true) {
         if constexpr (STAGES) {
             if constexpr (STAGES == 1) __syncthreads();
             else buffer ^= PanelA::BYTES + PanelB::BYTES;
-            bool found = a.stage(buffer, i0, from, steps, fault);
+            bool found = with_a && a.stage(buffer, i0, from, steps, fault);
             found |= b.stage(buffer, column, from, steps, fault);
             if constexpr (SHORTCUT) hazardous = __syncthreads_or(found);
             else __syncthreads();
@@ -72,12 +71,13 @@ struct Worker {
     }
 
     // Folds the depths [begin, end), whose first step is staged. With `again`, stages the next columns' too.
-    DEVICE void fold(i64 begin, i64 end, bool again) {
+    DEVICE void fold(i64 begin, i64 end, i64 first_j0, bool again) {
         i64 p = begin;
-        seek(j0, p + STEP, STEP);
+        a.seek(i0, p + STEP, STEP);
+        b.seek(j0, p + STEP, STEP);
 #pragma unroll 1
         for (; p + 2 * STEP <= end; p += STEP) {  // The interior: this step and the next are whole.
-            fetch();
+            if constexpr (STAGES) a.fetch(), b.fetch();
             fold_step<UNROLL>(p, STEP);
             stage(j0, p + STEP, STEP);
         }
@@ -86,9 +86,11 @@ struct Worker {
             bool last = p + STEP >= end;
             i64 column = last ? j0 + BLOCK_N : j0, from = last ? begin : p + STEP;
             int steps = lesser<i64>(end - from, STEP);
-            if (again || !last) seek(column, from, steps), fetch();
+            // Where the depth is one step, a stays in shared memory once every stage has it.
+            bool with_a = SHORTCUT || end - begin > STEP || j0 == first_j0;
+            if (again || !last) fetch_edge(column, from, steps, with_a);
             fold_step<1>(p, lesser<i64>(end - p, STEP));
-            if (again || !last) stage(column, from, steps);
+            if (again || !last) stage(column, from, steps, with_a);
         }
     }
 
@@ -188,8 +190,7 @@ template <Pass PASS> DEVICE void work(const Args& args) {
     i64 begin = part_k * args.depth, end = lesser(begin + args.depth, args.k);
 
     if (PASS != MERGE && begin < end && w.j0 < stop) {
-        w.seek(w.j0, begin, lesser<i64>(end - begin, STEP));
-        w.fetch();
+        w.fetch_edge(w.j0, begin, lesser<i64>(end - begin, STEP));
         w.stage(w.j0, begin, lesser<i64>(end - begin, STEP));
     }
 #if REDUCES
@@ -203,7 +204,7 @@ template <Pass PASS> DEVICE void work(const Args& args) {
             for (i64 part = 0; part < args.split_k; part++)
                 EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = merge_v(args, w.fault, w.v[r][c], w.partial(part, r, c));
         } else {
-            w.fold(begin, end, REDUCES && w.j0 + BLOCK_N < stop);
+            w.fold(begin, end, part_n * args.span, REDUCES && w.j0 + BLOCK_N < stop);
         }
         if constexpr (PASS == PARTIAL) {
             EACH(r, TILE_M) EACH(c, TILE_N) if (w.exists(r, c)) w.partial(part_k, r, c) = w.v[r][c];
@@ -221,7 +222,7 @@ template <Pass PASS> DEVICE void work(const Args& args) {
 #if REDUCES
     if constexpr (PASS != PARTIAL) w.gather(part_n);
 #endif
-    if (w.fault) atomicCAS(args.fault, 0, w.fault);
+    if (w.fault != NO_FAULT) atomicMin(args.fault, w.fault);
 }
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -237,12 +238,12 @@ KERNEL partial(const Args args) { work<PARTIAL>(args); }
 KERNEL conclude(const Args args) {
     i64 rows = args.batches * args.m, row = i64(blockIdx.x) * THREADS + threadIdx.x;
     if (row >= rows) return;
-    int fault = 0;
+    int fault = NO_FAULT;
     Total total = convert<Total>(init_c(args, fault));
     for (i64 part = 0; part < args.split_n; part++)
         total = merge_c(args, fault, total, ((Total*)args.totals)[part * rows + row]);
     Out out = convert<Out>(total);
     Cursor<Out>(args.views + OUT_VIEW, Batch(args, row / args.m), row % args.m, 0).write<1>(&out);
-    if (fault) atomicCAS(args.fault, 0, fault);
+    if (fault != NO_FAULT) atomicMin(args.fault, fault);
 }
 #endif

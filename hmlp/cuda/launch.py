@@ -38,7 +38,7 @@ def _launch(plan: Plan, gpu: int) -> None:
     split_n, span = _cut(work.n, tiling.block_n, tiling.split_n if work.total_bytes else work.n)
     rows = work.batches * work.m
     errors = [error for op in plan.ops for error in op.errors]
-    fault = cupy.zeros(1, np.int32) if errors else None
+    fault = cupy.full(1, len(errors), np.int32) if errors else None
 
     # The fields of `Args` in operands.cuh.
     cells = [work.m, work.n, work.k, work.batches, split_k, depth, split_n, span]
@@ -59,8 +59,8 @@ def _launch(plan: Plan, gpu: int) -> None:
     device.launch(module, "product", blocks, tiling.threads, shared, cells)
     if work.total_bytes and split_n > 1:
         device.launch(module, "conclude", parts(rows, tiling.threads), tiling.threads, 0, cells)
-    if fault is not None and (number := fault.item()):
-        raise errors[number - 1]()
+    if fault is not None and (number := fault.item()) < len(errors):
+        raise errors[number]()
 
 
 def _cut(length: int, unit: int, most: int) -> tuple[int, int]:

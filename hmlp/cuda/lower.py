@@ -71,7 +71,7 @@ _FLOAT = _ANY | {
     "tan": "tan(f64({0}))",
     "erfc": "erfc(f64({0}))",
     "gamma": "tgamma(f64({0}))",
-    "gammaln": "lgamma(f64({0}))",
+    "gammaln": "isinf({0}) ? {0} : lgamma(f64({0}))",
 }
 _EXPRESSIONS = {"b": _INTEGER | {"invert": "!{0}"}, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT}
 
@@ -128,8 +128,8 @@ def function(
 ) -> str:
     """`name(args, fault, parameters...)`, which returns the results as a tuple.
 
-    `parameters` maps names to C++ types; the graph's input `v1` is member 1 of the parameter `v`. Unless
-    `fault` is set already, the graph's fault number f sets it to `first_fault + f + 1`.
+    `parameters` maps names to C++ types; the graph's input `v1` is member 1 of the parameter `v`. The
+    graph's fault number f lowers `fault` to `first_fault + f`, so that a cause wins over its consequences.
     """
     places = {}
     for attr, count in cells(graph).items():
@@ -140,8 +140,8 @@ def function(
     for position, node in enumerate(graph.nodes):
         kind = scalar_type(node.dtype)
         lines.append(f"    {kind} n{position} = {kind}({_expression(node, graph, places)});")
-    for number, position in enumerate(graph.faults, first_fault + 1):
-        lines.append(f"    if (n{position} && !fault) fault = {number};")
+    for number, position in enumerate(graph.faults, first_fault):
+        lines.append(f"    fault = min(fault, n{position} ? {number} : NO_FAULT);")
     lines.append(f"    return {{{', '.join(f'n{position}' for position in graph.results)}}};")
     return "\n".join([*lines, "}"])
 
@@ -162,7 +162,7 @@ def _expression(node: Node, graph: Graph, places: Mapping[int, int]) -> str:
             # Reading the first element where the guard fails needs no branch, so equal loads are shared.
             first = places[node.attr]
             terms = [f"{index} * args.values[{cell}]" for cell, index in enumerate(args[1:], first + 1)]
-            return f"*(const {kind}*)(args.values[{first}] + ({args[0]} ? {' + '.join(terms) or 0} : 0))"
+            return f"*(const {kind}*)((const char*)args.values[{first}] + ({args[0]} ? {' + '.join(terms) or 0} : 0))"
     operand = graph.nodes[node.args[-1]].dtype
     return _EXPRESSIONS[operand.kind][node.op].format(
         *args, T=kind, U="u64" if operand.itemsize == 8 else "u32"

@@ -37,7 +37,7 @@ def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> 
             columns = Reduce(tuple(sink.out[:, first + r] for r in range(weights.shape[1])))
             yield from plans(problem._replace(algebra=algebra, sink=columns), limits, address)
         return
-    if isinstance(sink, Reduce):
+    if isinstance(sink, Reduce) and sink.start is None:
         outs = tuple(out[..., None] for out in sink.out)
     elif isinstance(sink, Store) and sink.band is None and not sink.condensed:
         outs = sink.out

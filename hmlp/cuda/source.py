@@ -76,6 +76,7 @@ def _constants(kernel: Kernel) -> str:
     sizes = ("block_m", "block_n", "tile_m", "tile_n", "step", "stages", "resident")
     numbers = {name.upper(): getattr(tiling, name) for name in sizes} | {
         "UNROLL": min(tiling.step, 1 << max(0, (_UNROLL_BUDGET // loop).bit_length() - 1)),
+        "NO_FAULT": sum(len(graph.faults) for graph in graphs.values()),
         "AXES": kernel.axes,
         "B_VIEW": counts[0],
         "OUT_VIEW": sum(counts[:2]),
