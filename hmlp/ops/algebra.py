@@ -44,7 +44,7 @@ def gkmm_algebra(
 ) -> Algebra:
     """The algebra of a gkmm. With `start_dtypes`, arrays of those dtypes take the place of `init_v`.
 
-    With `types_only`, any callable will do and nothing is compiled, but only the dtypes and the initial
+    With `types_only`, any callable will do and nothing warns, but only the dtypes and the initial
     values of the result mean anything.
     """
     start = None if start_dtypes is None else tuple(start_dtypes)
@@ -129,9 +129,9 @@ def _typed(op: Any, name: str, arguments: Arguments, target: Target | None, type
     traced = trace(op, name, arguments, target)
     if isinstance(traced, Traced):
         return traced
-    from hmlp.ops import scalar  # Imports Numba.
+    from hmlp.ops.scalar.route import untraced  # Imports Numba.
 
-    return scalar.untraced(op, name, arguments, target, traced, types_only)
+    return untraced(op, name, arguments, target, traced, types_only)
 
 
 def _finish(opkernel: Any, state: Form, target: Target | None, types_only: bool) -> Traced:
@@ -254,7 +254,7 @@ def _settled(
     if adapts:  # A default or a Python literal takes the step's type if it can.
         given = values or [None] * len(state.types)
         types = [
-            new if x is None or (old.kind in WEAK and _holds(new.kind, x)) else kinds.join((old, new))
+            new if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op)) else kinds.join((old, new))
             for old, new, x in zip(state.types, traced.form.types, given, strict=True)
         ]
         first = Form(tuple(types), state.is_tuple).strong()
@@ -271,10 +271,12 @@ def _settled(
     return state, traced
 
 
-def _holds(kind: str, value: Any) -> bool:
-    """Whether a Python number is of the kind's class or a lower one, or is a bool in all but name."""
+def _holds(kind: str, value: Any, step: Op) -> bool:
+    """Whether a Python number becomes this kind. An int too large for it does if the step says so."""
     if COMPUTED[kind].kind == "b":
         return value in (0, 1)
+    if kind in RANGE and type(value) is int and not kinds.within((value, value), kind):
+        return bool(step.graph.faults)  # 1000 + int8 is an error, but min(1000, int8) is not.
     return kinds.promote(kind, kinds.OF_CLASS[type(value)]) == kind
 
 

@@ -27,8 +27,21 @@ class HostArray(np.ndarray):
         return super().item(*key) if recorder_of(*key) is None or len(key) != self.ndim else self[key].item()
 
 
-def host_array(array: np.ndarray) -> HostArray:
-    view = array.view(HostArray)
+class _TypedArray(HostArray):
+    """For an op that may call `w.dtype.type`."""
+
+    shown: Any = None
+
+    @property
+    def dtype(self) -> Any:  # type: ignore[override]
+        return self.shown or super().dtype
+
+
+def host_array(array: np.ndarray, r: Recorder) -> HostArray:
+    dtype = r.shown(array.dtype)
+    view = array.view(HostArray if dtype is array.dtype else _TypedArray)
+    if isinstance(view, _TypedArray):
+        view.shown = dtype
     view.setflags(write=False)
     return view
 

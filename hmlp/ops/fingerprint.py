@@ -84,7 +84,7 @@ def remembered(tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T])
     try:
         box = _box((tag, *[fingerprint(value) for value in values]))
     except Changeable:
-        return compute()
+        box = []
     if not box:
         box.append(compute())
     return box[0]

@@ -111,7 +111,13 @@ class Mirror:
         if not args:
             frame = sys._getframe(1)
             args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return Proxy(super(*map(original, args)), self)
+        parent, mirror = super(*map(original, args)), self
+
+        class Parent:
+            def __getattribute__(self, name: str) -> Any:
+                return mirror(getattr(parent, name))
+
+        return Parent()
 
 
 def original(value: Any) -> Any:

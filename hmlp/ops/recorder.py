@@ -14,6 +14,8 @@ from hmlp.ops.errors import Untraceable
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE, UINT64, Bounds, Type
 from hmlp.ops.limits import MAX_NODES, MAX_PATHS
 
+IMPURE = "it takes different steps each time that it is called"
+
 
 class Value:
     """A scalar that is known only at run time. `symbol.Symbol` gives it a number's behaviour.
@@ -61,6 +63,7 @@ class Recorder(Builder):
         self.errors: dict[Hashable, Callable[[], BaseException]] = {}
         self.refusal: str | None = None  # Stays set even if the op or NumPy swallows `Untraceable`.
         self.catches = False  # The op has an `except`, so its faults must be raised for real.
+        self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
         self.paths = 1
         self._slots: dict[Hashable, int] = {}
         self._alive: list[Any] = []  # Objects whose ids are keys.
@@ -74,6 +77,10 @@ class Recorder(Builder):
         self.printed = False
         self._decided = {FALSE: False, TRUE: True}
         self._route, self._lifted, self._tests = 1, 0, 0
+
+    def leave(self) -> None:
+        """End the last path. What is lifted from here on belongs to none of them."""
+        self._route = 0
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
@@ -96,7 +103,7 @@ class Recorder(Builder):
             self.script.append((condition, True))
         expected, outcome = self.script[self.depth]
         if expected != condition:
-            self.refuse("it takes different steps each time that it is called")
+            self.refuse(IMPURE)
         self.depth += 1
         self._route = 2 * self._route + outcome
         self._decided[condition] = outcome
@@ -120,14 +127,20 @@ class Recorder(Builder):
         Never shared for being equal, so a graph's structure does not depend on a float's value: only
         for being the same object, or for coming at the same point of a replay.
         """
-        self._lifted += 1
-        identity, position = (id(source), tag), (self._route, self._lifted, tag)
+        scalar = type(source) in kinds.OF_CLASS
+        identity: Hashable = id(source), tag
+        position = identity
+        if scalar or source.shape:  # A 0-d device array is read once, ahead of the replays.
+            self._lifted += 1
+            position = (self._route, self._lifted), tag
         slot = self._slots.get(position, self._slots.get(identity))
         if slot is None:
             slot = len(self.values)
             self.values.append(make(source))
+        elif scalar and make(source).tobytes() != self.values[slot].tobytes():
+            self.refuse(IMPURE)
         self._slots[position] = slot
-        if type(source) is float or not np.isscalar(source):
+        if type(source) is float or not scalar:
             self._slots[identity] = slot
             self._alive.append(source)
         return slot

@@ -155,18 +155,41 @@ class Cast:
 _CASTS: dict[type, Cast] = {cls: Cast(cls) for cls in kinds.OF_CLASS}
 
 
+class _Dtype:
+    """Stands in for a dtype in an op that may call its `type`."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype, self.type = dtype, _CASTS.get(dtype.type, dtype.type)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.dtype.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dtype, name)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.dtype == other
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __str__(self) -> str:
+        return str(self.dtype)
+
+
 def _real_class(cls: Any) -> Any:
     return cls._cls if type(cls) is Cast else original(cls)
 
 
-def _precedes(r: Recorder, x: Any, y: Any) -> int:
-    """x < y, for scalars or for tuples of one length."""
+def _compare(r: Recorder, order: Callable[[Any, Any], Any], x: Any, y: Any) -> int:
+    """x < y or x > y, for scalars or for tuples of one length."""
     if not isinstance(x, tuple):
-        return r.truth(x < y)
+        return r.truth(order(x, y))
     result = FALSE
     for left, right in zip(x[::-1], y[::-1], strict=True):
         equal = TRUE if left is right else r.truth(left == right)
-        result = r.select(equal, result, r.truth(left < right))
+        result = r.select(equal, result, r.truth(order(left, right)))
     return result
 
 
@@ -181,7 +204,7 @@ def _extreme(builtin: Any) -> Callable[..., Any]:
         regular = len(old) == len(new) and isinstance(best, tuple) == isinstance(other, tuple)
         if r is None or not regular or any(x is None for x in old + new) or hasattr(best, "_fields"):
             return builtin(best, other)
-        better = _precedes(r, other, best) if builtin is min else _precedes(r, best, other)
+        better = _compare(r, operator.lt if builtin is min else operator.gt, other, best)
         if r.depth < MAX_TYPE_FORKS and list(map(kind_of, old)) != list(map(kind_of, new)):
             return other if r.decide(better) else best
         chosen = tuple([choose(r, better, x, y) for x, y in zip(new, old, strict=True)])
@@ -234,7 +257,7 @@ class Tracing(Mirror):
 
     def array(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return captured.host_array(value) if value.ndim else value
+            return captured.host_array(value, self._recorder) if value.ndim else value
         whole = captured.Selection(self._recorder, value, (None,) * len(value.shape))
         return whole if whole.ndim else whole[()]
 
@@ -243,11 +266,16 @@ class Tracing(Mirror):
 
     def inspect(self, facts: code.Facts) -> None:
         self._recorder.catches |= facts.catches
+        if "type" in facts.attributes:
+            self._recorder.shown = _Dtype
         if facts.compares_identity:
             self._recorder.refuse("it compares values or their classes with `is`")
 
+    def _copy(self, value: Any) -> Any:
+        return self._recorder.shown(value) if isinstance(value, np.dtype) else super()._copy(value)
+
     def _type(self, value: Any) -> Any:
-        return np.ndarray if type(value) is captured.HostArray else self(value.__class__)
+        return np.ndarray if isinstance(value, captured.HostArray) else self(value.__class__)
 
 
 class _Plain(Mirror):

@@ -12,6 +12,8 @@ from hmlp.ops import kinds, ufuncs, weak
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, type_of
 
+_OF_COMPLEX = (np.add, np.subtract, np.multiply, np.divide, np.power, np.equal, np.not_equal)
+
 
 def _unary(ufunc: np.ufunc) -> Callable[[Symbol], Any]:
     return lambda x: (weak.operate if x._kind in WEAK else ufuncs.apply)(x._recorder, ufunc, x)
@@ -24,8 +26,12 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Symbol, Any],
             if other is None or isinstance(other, str):
                 return NotImplemented
             x._recorder.refuse(f"it combines a value with an object of type {other.__class__.__name__}")
-        run = weak.operate if x._kind in WEAK and kind_of(y) in WEAK else ufuncs.apply
-        return run(x._recorder, ufunc, y, x) if reflected else run(x._recorder, ufunc, x, y)
+        left, right = (y, x) if reflected else (x, y)
+        pair = kind_of(left), kind_of(right)
+        if pair == ("complex", "float64") and ufunc in _OF_COMPLEX:  # np.float64 is a Python float too.
+            return weak.operate(x._recorder, ufunc, left, right.item())
+        run = weak.operate if pair[0] in WEAK and pair[1] in WEAK else ufuncs.apply
+        return run(x._recorder, ufunc, left, right)
 
     return method
 
@@ -74,7 +80,7 @@ class Symbol(Value):
 
     def __getattr__(self, name: str) -> Any:
         if name == "dtype" and self._kind not in WEAK:
-            return COMPUTED[self._kind]
+            return self._recorder.shown(COMPUTED[self._kind])
         if not name.startswith("__") and hasattr(self.__class__, name):
             self._recorder.refuse(f".{name} has no vector form")
         raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")

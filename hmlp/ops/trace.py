@@ -21,7 +21,7 @@ from hmlp.ops.fingerprint import remembered
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import COMPUTED, Form, Type
 from hmlp.ops.limits import MAX_INDEX, MAX_TUPLE
-from hmlp.ops.recorder import Recorder, operand, type_of
+from hmlp.ops.recorder import IMPURE, Recorder, operand, type_of
 from hmlp.ops.symbol import Symbol
 
 INDEX = Form((Type("int", (0, MAX_INDEX)),))
@@ -108,7 +108,7 @@ def _trace(op: Any, name: str, arguments: Arguments, target: Target | None) -> T
     form = Form(tuple([holdable(member, f"the result of {name}") for member in form.types]), is_tuple)
     if target is not None:
         form = target.of(form, name)
-    r.replay([])
+    r.leave()
     results, faults = _merge(r, paths, 0, form)
     assert results is not None
     r.check_size()
@@ -144,7 +144,7 @@ def _explore(r: Recorder, function: Callable[..., Any], args: list[Any]) -> tupl
             members = members_of(result, f"the result of {r.name}")
             shapes.add((isinstance(result, tuple), len(members)))
         if r.depth < len(r.script):
-            r.refuse("it takes different steps each time that it is called")
+            r.refuse(IMPURE)
         paths.append(_Path(r.script, members, r.faults))
         script = r.script.copy()
         while script and not script[-1][1]:
