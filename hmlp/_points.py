@@ -70,6 +70,8 @@ def magnitudes(points: Array) -> tuple[float, float]:
     """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
     if points.dtype.kind != "f":
         return 1.0, 2.0 ** (8 * points.dtype.itemsize)
+    if not isinstance(points, np.ndarray) and points.size:
+        return _device_magnitudes(points)
     least, greatest = math.inf, 0.0
     for _, piece in pieces(points) if points.size else ():
         sizes = abs(piece)
@@ -84,6 +86,18 @@ def magnitudes(points: Array) -> tuple[float, float]:
             low = float(np.array(int(bits.min()) + 1, bits.dtype).view(sizes.dtype))
         least, greatest = min(least, low or math.inf), max(greatest, high)
     return least, greatest
+
+
+def _device_magnitudes(points: Array) -> tuple[float, float]:
+    """From the bits, because CuPy's float32 arithmetic takes subnormal numbers for 0."""
+    word = np.dtype(f"u{points.itemsize}")
+    infinity = np.array(math.inf, points.dtype).view(word)[()]
+    bits = points.view(word) & word.type(np.iinfo(word).max >> 1)
+    bits *= bits <= infinity
+    high = int(bits.max())
+    bits -= word.type(1)
+    least, greatest = np.array([min(int(bits.min()) + 1, infinity), high], word).view(points.dtype)
+    return float(least), float(greatest)
 
 
 def refuse_nan(points: np.ndarray, name: str, advice: str) -> None:

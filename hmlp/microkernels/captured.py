@@ -38,8 +38,10 @@ def encode(op: Op) -> bytes:
             strides += value.strides
         elif isinstance(value, Native):
             parts.append(_pair(value.address, value.context))
-        else:
+        elif isinstance(value, np.generic):
             parts += value, _PADDING[value.itemsize]
+        else:
+            raise TypeError("an op captures an array on a GPU, but the operands are on the host")
     if strides:
         parts.append(struct.pack(f"{len(strides)}q", *strides))
     return b"".join(parts)
