@@ -55,16 +55,20 @@ def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
         node.op not in _NO_REGISTER and n not in step.results for n, node in enumerate(step.nodes)
     )
     spare = isa.registers - min(temporaries, 3) - len(plane_dtypes([lane_dtype])) - (isa.name == "sse2")
-    for vectors in (3 if isa.name == "neon" else 2, 1):  # NEON has as many registers as AVX-512, but narrow.
+    for vectors in (4 if isa.name == "neon" else 2, 1):  # NEON has as many registers as AVX-512, but narrow.
         lanes = min(64, vectors * unit)
         state, operand = (
             sum(ceil_div(lanes * plane.itemsize, isa.vector_bytes) for plane in plane_dtypes(dtypes))
             for dtypes in (step.dtypes, [lane_dtype])
         )
-        rows = min((spare - operand) // state, 8 if isa.name == "neon" else 12)
+        rows = min((spare - operand) // state, 12)
         if rows >= 4:
             break
-    return Tile(max(rows, 1), lanes, 4 if work <= 4 else 2 if work <= 8 else 1)
+    # Unrolled further, a step with temporaries makes LLVM spill, above all if it ends in an fma.
+    has_fma = any(node.op == "fma" for node in step.nodes)
+    return Tile(
+        max(rows, 1), lanes, 4 if work == 1 and isa.name != "sse2" else 2 if work <= 3 and not has_fma else 1
+    )
 
 
 def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:

@@ -180,9 +180,12 @@ def schedule(
         operands, prepares = operands[::-1], prepares[::-1]
     lane_dtype, row_dtype = (prepare.dtypes[0] for prepare in prepares)
 
-    tile = blocks.tile(cpu.isa, main_step, lane_dtype)
+    tile, unit = (
+        blocks.tile(cpu.isa, main_step, lane_dtype),
+        blocks.vector_lanes(cpu.isa, main_step, lane_dtype),
+    )
     if is_shaped:
-        tile = blocks.fit(tile, blocks.vector_lanes(cpu.isa, main_step, lane_dtype), lanes, rows)
+        tile = blocks.fit(tile, unit, lanes, rows)
     tile = Tile(wish.mr or tile.rows, wish.nr or tile.lanes, wish.unroll or tile.unroll)
     if problem.b.packed is not None:
         tile = tile._replace(lanes=problem.b.packed.shape[2])
@@ -265,7 +268,7 @@ def schedule(
     )
     kernel = Kernel(
         staged.step, frame.STEP, algebra.finish.graph, algebra.fold.step.graph.dtypes, lane_dtype, row_dtype,
-        along_j, *tile, tuple(array.dtype for array in problem.start or ()), epilogue, out, reduce, reading,
+        along_j, *tile, unit if tile.lanes in (2 * unit, 4 * unit) and not has_scalar_call else tile.lanes, tuple(array.dtype for array in problem.start or ()), epilogue, out, reduce, reading,
     )  # fmt: skip
     return Schedule(
         kernel=kernel,

@@ -72,10 +72,10 @@ class Store(Epilogue):
 
     def consume(self, first: Value, rows: Value) -> None:
         code, lanes = self.code, self.kernel.lanes
-        with code.loop(0, rows) as n:
-            values, (begin, end) = self.sweep.finished(first, n), self._lanes(first + n)
+        with self.sweep.finished_rows(first, rows) as (row, values):
+            begin, end = self._lanes(row)
             for number, (view, dtype) in enumerate(zip(self.views, self.kernel.out, strict=True)):
-                address, spilled = self._address(number, first + n), code.buffer(lanes * dtype.itemsize)
+                address, spilled = self._address(number, row), code.buffer(lanes * dtype.itemsize)
                 whole = begin.eq(0) & end.eq(lanes) & view.lane_stride.eq(dtype.itemsize)
                 write(whole.select(address, spilled), dtype, values[number], lanes)
                 with code.when(~whole), code.loop(begin, end) as lane:
@@ -112,8 +112,8 @@ class _Fold(Epilogue):
             (zero,) * len(member) if wide else member for member, wide in zip(kept, self.is_wide, strict=True)
         ]
 
-    def _step(self, state: Sequence[Planes], first: Value, n: Value) -> Sequence[Planes]:
-        return self.scope.given(named("c", state) | named("x", self.sweep.finished(first, n))).results
+    def _step(self, state: Sequence[Planes], values: Sequence[Planes]) -> Sequence[Planes]:
+        return self.scope.given(named("c", state) | named("x", values)).results
 
     def _keep(self, kept: Sequence[Planes], state: Sequence[Planes]) -> list[Planes]:
         return [
@@ -135,8 +135,8 @@ class FoldRows(_Fold):
 
     def consume(self, first: Value, rows: Value) -> None:
         state = Members(self._open(self.kept.get()))
-        with self.code.loop(0, rows) as n:
-            state.set(self._step(state.get(), first, n))
+        with self.sweep.finished_rows(first, rows) as (_, values):
+            state.set(self._step(state.get(), values))
         self.kept.set(self._keep(self.kept.get(), state.get()))
 
     def close(self) -> None:
@@ -149,10 +149,10 @@ class FoldLanes(_Fold):
 
     def consume(self, first: Value, rows: Value) -> None:
         lanes, dtypes = self.kernel.lanes, self.kernel.out
-        with self.code.loop(0, rows) as n:
-            addresses = [view.address + (first + n) * view.row_stride for view in self.views]
+        with self.sweep.finished_rows(first, rows) as (row, values):
+            addresses = [view.address + row * view.row_stride for view in self.views]
             old = [read(address, dtype, lanes) for address, dtype in zip(addresses, dtypes, strict=True)]
-            new = self._keep(old, self._step(self._open(old), first, n))
+            new = self._keep(old, self._step(self._open(old), values))
             for address, dtype, before, after in zip(addresses, dtypes, old, new, strict=True):
                 write(address, dtype, tuple(map(self.sweep.live.select, after, before)), lanes)
 
@@ -170,9 +170,8 @@ class Weigh(Epilogue):
         self.values = sweep.word(frame.BUFFER, POINTER)
 
     def consume(self, first: Value, rows: Value) -> None:
-        with self.code.loop(0, rows) as n:
-            ((value,),) = self.sweep.finished(first, n)
-            (self.values + (first + n - self.sweep.first_row) * self.pitch).store(
+        with self.sweep.finished_rows(first, rows) as (row, ((value,),)):
+            (self.values + (row - self.sweep.first_row) * self.pitch).store(
                 value.broadcast(self.kernel.lanes)
             )
 
@@ -209,9 +208,9 @@ class Within(Epilogue):
     def consume(self, first: Value, rows: Value) -> None:
         code, sweep, lanes = self.code, self.sweep, self.kernel.lanes
         limits, dtype = self.views[0], self.kernel.out[0]
-        with code.loop(0, rows) as n:
-            value = sweep.finished(first, n)[0][0].broadcast(lanes)
-            passed = self._passes(value, (limits.address + (first + n) * limits.row_stride).load(dtype))
+        with sweep.finished_rows(first, rows) as (row, values):
+            value = values[0][0].broadcast(lanes)
+            passed = self._passes(value, (limits.address + row * limits.row_stride).load(dtype))
             with code.when(passed.any()):
                 spilled, mask = code.buffer(lanes * dtype.itemsize), Variable((passed & sweep.live).bits())
                 spilled.store(value)
@@ -222,7 +221,7 @@ class Within(Epilogue):
                     lane = (~left & (left - 1)).intrinsic("ctpop")  # The lowest set bit.
                     mask.set(left & (left - 1))
                     record = sweep.word(frame.BUFFER, POINTER) + hit * frame.HIT_BYTES
-                    record.store(first + n)
+                    record.store(row)
                     (record + 8).store(sweep.first_lane + lane)
                     (record + 16).store((spilled + lane * dtype.itemsize).load(dtype).cast(F64))
                 (sweep.frame + 8 * frame.HITS).store(end)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -272,10 +273,10 @@ class Function:
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         """Runs the enclosed code if the scalar condition holds."""
-        body, after = self._fresh(), self._fresh()
+        body, after, begin = self._fresh(), self._fresh(), len(self._body)
         self.line(f"br {condition}, label %{body}, label %{after}\n{body}:")
         yield
-        self.line(f"br label %{after}\n{after}:")
+        self._close(begin, f"br label %{after}\n{after}:")
 
     def rarely(self, condition: Value) -> AbstractContextManager[None]:
         """`when`, for a condition that seldom holds."""
@@ -283,24 +284,40 @@ class Function:
 
     def either(self, condition: Value) -> Iterator[bool]:
         """If and else: `for holds in code.either(c)` writes its body twice, with True and with False."""
-        yes, no, after = self._fresh(), self._fresh(), self._fresh()
+        yes, no, after, begin = self._fresh(), self._fresh(), self._fresh(), len(self._body)
         self.line(f"br {condition}, label %{yes}, label %{no}\n{yes}:")
         yield True
         self.line(f"br label %{after}\n{no}:")
         yield False
-        self.line(f"br label %{after}\n{after}:")
+        self._close(begin, f"br label %{after}\n{after}:")
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """Runs the enclosed code for each int64 index of range(start, stop, step)."""
         counter = Variable(start if isinstance(start, Value) else self.constant(start, I64))
-        head, body, after = self._fresh(), self._fresh(), self._fresh()
+        head, body, after, begin = self._fresh(), self._fresh(), self._fresh(), len(self._body)
         self.line(f"br label %{head}\n{head}:")
         index = counter.get()
         self.line(f"br {index < stop}, label %{body}, label %{after}\n{body}:")
         yield index
         counter.set(self.emit(I64, 1, f"add nsw {index}, {step}"))
-        self.line(f"br label %{head}\n{after}:")
+        self._close(begin, f"br label %{head}\n{after}:")
+
+    def _close(self, begin: int, last: str) -> None:
+        """Ends a branch or a loop. It becomes one item of the body, which `interleaved` keeps whole."""
+        self._body[begin:] = ["\n".join([*self._body[begin:], last])]
+
+    def interleaved(self, count: int) -> Iterator[int]:
+        """Writes `count` independent turns of the caller's loop, and deals their instructions out in turn.
+
+        A CPU looks too few instructions ahead to overlap long chains, such as exp, that follow each other.
+        """
+        outer, turns = self._body, []
+        for turn in range(count):
+            self._body = []
+            yield turn
+            turns.append(self._body)
+        self._body = outer + [line for lines in zip_longest(*turns) for line in lines if line]
 
     def text(self) -> str:
         # Without the two widths, LLVM runs 512-bit vectors as pairs of 256-bit ones on Intel CPUs.

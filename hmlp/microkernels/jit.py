@@ -31,7 +31,7 @@ def _optimized(
 ) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     _initialize()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, jit=True
+        cpu=target.cpu, features=target.features, opt=2, jit=True, codemodel="small", reloc="pic"
     )
     module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -58,6 +58,7 @@ class Compiled:
         with global_compiler_lock:
             # An engine owns its machine, and a context never frees its constants: share neither.
             module, machine = _optimized(function.text(), target, llvm.create_context())
-            self._engine = llvm.create_mcjit_compiler(module, machine)
+            # This memory manager keeps code and constants together, which the small code model needs.
+            self._engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address(function.name)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from hmlp.microkernels import frame
 from hmlp.microkernels.ir import I32, I64, POINTER, Function, Value
-from hmlp.microkernels.lower import Planes, Scope
-from hmlp.microkernels.memory import load_members
+from hmlp.microkernels.lower import Planes, Scope, cost
+from hmlp.microkernels.memory import load_members, store_members
 from hmlp.ops.graph import Graph
+
+_WORTH_INTERLEAVING = range(16, 120)  # Costs of an `opkernel`: a long chain, yet quick to compile many times.
+_CHAINS = 6  # Enough to hide an instruction's latency, and few enough for the registers.
 
 
 class Kernel(NamedTuple):
@@ -27,6 +31,7 @@ class Kernel(NamedTuple):
     rows: int  # The tile.
     lanes: int
     unroll: int
+    vector: int  # Lanes in one register; `lanes` is this times a power of two.
     start: tuple[np.dtype, ...]  # Of the arrays that v starts from, if any.
     epilogue: str  # A key of epilogues.EPILOGUES.
     out: tuple[np.dtype, ...]  # Of the epilogue's arrays.
@@ -101,8 +106,28 @@ class Sweep:
         inputs = {name: (index,), "batch": (self.word(frame.BATCH),)}
         self._finish = self.scope(self.kernel.finish, frame.FINISH).given(inputs, consecutive=name)
 
-    def finished(self, first: Value, n: Value) -> Sequence[Planes]:
-        """`opkernel` of row n of the temporary tile, which begins at row `first`."""
+    def _evaluate(self, first: Value, n: Value) -> Sequence[Planes]:
         state = load_members(self.tile + n * self.pitch, self.kernel.state, self.kernel.lanes)
         index = {"i" if self.kernel.lanes_along_j else "j": (first + n,)}
         return self._finish.given(index | named("v", state)).results
+
+    @contextmanager
+    def finished_rows(self, first: Value, rows: Value) -> Iterator[tuple[Value, Sequence[Planes]]]:
+        """A loop over the temporary tile, which begins at row `first`: each row and its `opkernel`."""
+        code, kernel, dtypes = self.code, self.kernel, self.kernel.finish.dtypes
+        together = 1
+        if cost(kernel.finish) in _WORTH_INTERLEAVING:
+            most = _CHAINS * kernel.vector // kernel.lanes
+            together = max(n for n in range(1, most + 1) if kernel.rows % n == 0)
+        if together > 1:
+            pitch = kernel.lanes * sum(dtype.itemsize for dtype in dtypes)
+            values = code.buffer(kernel.rows * pitch)
+            with code.loop(0, rows, together) as n:
+                for offset in code.interleaved(together):
+                    results = self._evaluate(first, (n + offset).intrinsic("smin", rows - 1))
+                    store_members(values + (n + offset) * pitch, results, kernel.lanes)
+        with code.loop(0, rows) as n:
+            if together > 1:
+                yield first + n, load_members(values + n * pitch, dtypes, kernel.lanes)
+            else:
+                yield first + n, self._evaluate(first, n)

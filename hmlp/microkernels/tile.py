@@ -30,7 +30,7 @@ from hmlp.microkernels.memory import (
     read,
     store_members,
 )
-from hmlp.microkernels.sweep import Kernel, Sweep, named, word
+from hmlp.microkernels.sweep import Kernel, Sweep, named, scope, word
 from hmlp.ops.graph import Graph, Node
 
 
@@ -68,7 +68,7 @@ def _initial_row(sweep: Sweep) -> Value:
     return row
 
 
-def _joined(pieces: list[Value]) -> Value:
+def _joined(pieces: Sequence[Value]) -> Value:
     while len(pieces) > 1:
         pieces = [x.shuffle(range(2 * x.lanes), y) for x, y in zip(pieces[::2], pieces[1::2], strict=True)]
     return pieces[0]
@@ -117,28 +117,44 @@ class _LaneReader:
 def _fold(
     sweep: Sweep, step: Scope, tile: Sequence[Sequence[Planes]], lane_sliver: Value, row_sliver: Value
 ) -> list[list[Planes]]:
-    """Loop 1 of 6, over p: the micro-kernel."""
+    """Loop 1 of 6, over p: the micro-kernel.
+
+    It is written a register at a time. Given whole rows, LLVM works on their registers side by side,
+    needs more temporaries than the tile leaves, and spills.
+    """
     code, kernel, reader = sweep.code, sweep.kernel, _LaneReader(sweep, lane_sliver)
     lane_name, row_name = ("b", "a") if kernel.lanes_along_j else ("a", "b")
-    depth, first_p = sweep.depth, sweep.first_p
-    registers = [Members(row) for row in tile]
     row_plane = plane_dtypes([kernel.row_dtype])[0].itemsize
+    pieces = [range(first, first + kernel.vector) for first in range(0, kernel.lanes, kernel.vector)]
+
+    def cut(value: Planes, piece: range) -> Planes:
+        return tuple(plane.shuffle(piece) for plane in value)
+
+    registers = [[Members([cut(member, piece) for member in row]) for piece in pieces] for row in tile]
 
     def advance(p: Value, vector: Planes) -> None:
-        shared = step.given({"p": (first_p + p,), lane_name: vector})
+        at_p = step.given({"p": (sweep.first_p + p,)})
+        columns = [at_p.given({lane_name: cut(vector, piece)}) for piece in pieces]
         scalars = row_sliver + p * (kernel.rows * kernel.row_dtype.itemsize)
         for n, row in enumerate(registers):
             (scalar,) = load_members(scalars + n * row_plane, [kernel.row_dtype], 1, kernel.rows)
-            row.set(shared.given({row_name: scalar} | named("v", row.get())).results)
+            for column, state in zip(columns, row, strict=True):
+                state.set(column.given({row_name: scalar} | named("v", state.get())).results)
 
     done = code.constant(0, I64)
     for count in sorted({reader.unroll, 1}, reverse=True):
-        end = depth - depth % count
+        end = sweep.depth - sweep.depth % count
         with code.loop(done, end, count) as p:
             for offset, vector in enumerate(reader.read(p, count)):
                 advance(p + offset, vector)
         done = end
-    return [row.get() for row in registers]
+    return [
+        [
+            tuple(map(_joined, zip(*member, strict=True)))
+            for member in zip(*map(Members.get, row), strict=True)
+        ]
+        for row in registers
+    ]
 
 
 def _stream(sweep: Sweep, step: Scope, lane_sliver: Value, row_sliver: Value, waiting: Value) -> None:
@@ -159,7 +175,14 @@ def generate(kernel: Kernel) -> Function:
     tiles, row_slivers = sweep.word(frame.TILES, POINTER), sweep.word(frame.ROW_SLIVERS, POINTER)
     lane_sliver, row_bytes = sweep.word(frame.LANE_SLIVER, POINTER), sweep.depth * kernel.row_dtype.itemsize
     initial, initial_pitch = (sweep.tile, sweep.pitch) if kernel.start else (_initial_row(sweep), 0)
-    step = sweep.scope(kernel.step, kernel.step_slot)
+    # Padding repeats real elements, so the step needs no mask, except to spare scalar calls.
+    step = scope(
+        kernel.step,
+        kernel.step_slot,
+        sweep.frame,
+        sweep.job,
+        sweep.live if kernel.vector == kernel.lanes else None,
+    )
     sweep.begin_finish()
     epilogue = EPILOGUES[kernel.epilogue](sweep)
 
