@@ -5,9 +5,9 @@ Run it as `python -m bench.gpu_search [PIECE OF A NAME ...]`.
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -20,50 +20,27 @@ from hmlp.cuda.tiling import Tiling, forced
 Call = Callable[[], Any]
 
 
-def tilings(*shapes: tuple[int, ...], steps: Sequence[int], **fixed: int) -> list[Tiling]:
-    """Each shape is (block_m, block_n, tile_m, tile_n, resident)."""
-    return [Tiling(*shape[:4], step, resident=shape[4], **fixed) for shape in shapes for step in steps]
+def tilings(shapes: str, steps: Sequence[int], splits: Sequence[int] = (1,), **fixed: int) -> list[Tiling]:
+    """Each shape reads block_m x block_n / tile_m x tile_n * resident."""
+    sizes = [[int(size) for size in re.split("[x/*]", shape)] for shape in shapes.split()]
+    return [
+        Tiling(block_m, block_n, tile_m, tile_n, step, resident=resident, split_k=split, **fixed)
+        for block_m, block_n, tile_m, tile_n, resident in sizes
+        for step in steps
+        for split in splits
+    ]
 
 
-LARGE = tilings(
-    (128, 128, 8, 8, 2), (128, 128, 8, 8, 1), (128, 256, 8, 16, 1), (256, 128, 16, 8, 1), (128, 128, 8, 16, 2),
-    (128, 128, 16, 8, 2), (128, 64, 8, 8, 3), (64, 128, 8, 8, 3), (128, 64, 8, 4, 2), (64, 64, 4, 4, 2), steps=(8, 16),
-)
-MEDIUM = tilings(
-    (128, 128, 8, 8, 2),
-    (128, 64, 8, 4, 2),
-    (64, 64, 8, 4, 2),
-    (64, 64, 4, 4, 1),
-    (32, 32, 2, 2, 1),
-    steps=(16,),
-)
-_SUMS = (
-    (128, 128, 8, 8, 2),
-    (128, 128, 8, 8, 1),
-    (128, 64, 8, 8, 3),
-    (512, 16, 4, 16, 3),
-    (256, 16, 2, 16, 4),
-    (512, 8, 4, 8, 4),
-    (64, 64, 4, 4, 4),
-)
-SUMS = tilings(*_SUMS, steps=(4, 8), split_n=16)
-ORDERED = tilings(
-    (128, 16, 1, 16, 1), (64, 32, 1, 32, 1), (256, 16, 2, 16, 1), (128, 4, 1, 4, 1), steps=(8, 16)
-)
-TALL = [
-    each
-    for split in (1, 8)
-    for each in tilings(
-        (128, 4, 1, 4, 1),
-        (128, 1, 1, 1, 1),
-        (64, 4, 1, 1, 1),
-        (32, 4, 1, 1, 1),
-        steps=(16, 32),
-        split_k=split,
-    )
-]
-DEEP = tilings((16, 16, 1, 1, 1), (16, 16, 2, 2, 1), steps=(32, 64), split_k=512)
-SMALL = tilings((32, 32, 2, 2, 1), (32, 32, 4, 4, 1), (32, 32, 4, 2, 1), steps=(8, 16))
+_LARGE = "128x128/8x16*2 128x128/8x8*2 128x128/8x8*1 64x128/8x8*3 64x128/8x8*2 128x64/8x4*2"
+LARGE = tilings(_LARGE, (8, 16))
+MEDIUM = tilings("64x128/8x8*3 128x64/8x4*2 64x64/8x4*2 64x64/4x4*2 32x32/2x2*1", (16,), (1, 2, 4))
+_SUMS = "128x128/8x8*2 128x64/8x8*3 128x64/8x8*2 256x64/8x8*2 128x128/8x16*2 64x128/8x8*3 64x128/4x16*3 64x64/4x8*3"
+SUMS = tilings(_SUMS, (4, 8), split_n=16)
+COLUMNS = tilings("64x64/4x8*3 64x128/4x16*2 128x64/8x8*2 64x64/4x4*1 128x32/2x16*3", (4,), split_n=16)
+ORDERED = tilings("128x16/1x16*1 64x32/1x32*1 256x16/2x16*1 128x4/1x4*1", (8, 16))
+TALL = tilings("128x4/1x4*1 128x1/1x1*1 64x4/1x1*1 32x4/1x1*1", (32,), (1, 4, 16))
+DEEP = tilings("16x16/1x1*1 16x16/2x2*1", (32, 64), (512, 2048))
+SMALL = tilings("32x32/2x2*1 32x32/4x4*1 32x32/4x2*1", (8, 16))
 
 
 def product(m: int, n: int, k: int, dtype: str = "f4", batch: tuple[int, ...] = (), **ops: Any) -> Call:
@@ -84,12 +61,13 @@ CASES: dict[str, tuple[Callable[[], Call], list[Tiling]]] = {
     "min/add 8192": (partial(product, 8192, 8192, 8192, op1=min, op2=hmlp.add), LARGE),
     "add/mul float64 4096": (partial(product, 4096, 4096, 4096, "f8"), LARGE),
     "cityblock 8192 d=256": (partial(distances, 8192, 256), LARGE),
+    "min/add int32 4096": (partial(product, 4096, 4096, 4096, "i4", op1=min, op2=hmlp.add), LARGE),
     "add/mul 2048": (partial(product, 2048, 2048, 2048), LARGE),
     "add/mul 1024": (partial(product, 1024, 1024, 1024), MEDIUM),
     "sum d=3": (partial(sums, 100_000, 3), SUMS),
     "sum d=32": (partial(sums, 100_000, 32), SUMS),
     "sum float64 d=3": (partial(sums, 50_000, 3, dtype="f8"), SUMS),
-    "sum of 8 columns d=3": (partial(sums, 50_000, 3, 8), SUMS),
+    "sum of 8 columns d=3": (partial(sums, 50_000, 3, 8), COLUMNS),
     "ordered rows": (
         partial(product, 50_000, 20_000, 16, opreduce=lambda c, x: c * 0.5 + x, init_c=0),
         ORDERED,
@@ -103,22 +81,15 @@ CASES: dict[str, tuple[Callable[[], Call], list[Tiling]]] = {
 def search(call: Call, candidates: Sequence[Tiling]) -> list[tuple[float, Tiling | None]]:
     """The time of each tiling that breaks no rule and of the table's own (None), fastest first."""
     expected = call()
-
-    def usable(tiling: Tiling) -> bool:
+    times = []
+    for tiling in (*candidates, None):
         with forced(tiling):
             try:
                 result = call()
             except ValueError:
-                return False
-        assert np.allclose(result, expected, rtol=1e-3), f"{tiling} gives another result"
-        return True
-
-    with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL.
-        kept = [tiling for tiling, fits in zip(candidates, pool.map(usable, candidates), strict=True) if fits]
-    times = []
-    for tiling in (None, *kept):
-        with forced(tiling):
-            times.append((seconds(call, 3), tiling))
+                continue
+            assert np.allclose(result, expected, rtol=1e-3), f"{tiling} gives another result"
+            times.append((seconds(call), tiling))
     return sorted(times, key=lambda pair: pair[0])
 
 

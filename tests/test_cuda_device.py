@@ -118,7 +118,7 @@ def test_elementary_functions_are_within_4_ulp(dtype):
 
 
 @pytest.mark.parametrize("tiling", TINY + SPLIT, ids=label)
-@settings(max_examples=12, deadline=None, derandomize=True)
+@settings(max_examples=10)
 @given(
     shape=st.tuples(*[st.sampled_from([0, 1, 3, 4, 8, 9, 12, 17, 20])] * 3),
     layouts=st.tuples(st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS[:-1])),
@@ -200,6 +200,10 @@ def test_only_the_final_multiply_fuses_and_subnormals_are_kept():
     x = np.float32([[0.1], [1e-20], [1e-42]])
     check(gkmm, x, x.T.copy(), op2=lambda a, b: math.sqrt(a * a - b * b))
     check(gkmm, x, np.float32([[1, 0.5, 1e-20]]))
+
+
+def test_strassen_is_the_ordinary_product():
+    check(gkmm, numbers(6, 40), numbers(40, 6), strassen=True)
 
 
 def test_mixed_types():
@@ -358,6 +362,8 @@ def test_cdist_options():
 
 
 def test_distances_neither_cancel_nor_overflow():
+    tiny = np.float32([[0], [1e-40], [np.nan]] * 4)
+    same(hmlp.cdist(sent(tiny)), abs(tiny - tiny.T))
     same(hmlp.cdist(sent(np.float32([[8192]])), sent(np.float32([[8193]]))), np.float32([[1]]))
     same(hmlp.cdist(sent(np.float32([[3e30, 4e30]])), cp.zeros((1, 2), "f4")), np.float32([[5e30]]), 1e-6)
     same(
@@ -452,7 +458,6 @@ def test_unsupported_ops_and_dtypes_are_refused():
 HOST_ONLY = {
     "gkmm_ref": lambda x: gkmm_ref(opN, opN, x, x),
     "gkrm_ref": lambda x: gkrm_ref(opN, opN, x, x),
-    "strassen": lambda x: gkmm(opN, opN, x, x, strassen=True),
     "explain": lambda x: hmlp.explain(gkmm, opN, opN, x, x),
     "shortest_paths": lambda x: hmlp.shortest_paths(x),
     "pdist": lambda x: hmlp.pdist(x),

@@ -89,7 +89,7 @@ struct Worker {
             // Where the depth is one step, a stays in shared memory once every stage has it.
             bool with_a = SHORTCUT || end - begin > STEP || j0 == first_j0;
             if (again || !last) fetch_edge(column, from, steps, with_a);
-            fold_step<1>(p, lesser<i64>(end - p, STEP));
+            fold_step<DEPTH ? DEPTH : 1>(p, lesser<i64>(end - p, STEP));
             if (again || !last) stage(column, from, steps, with_a);
         }
     }
@@ -129,11 +129,14 @@ struct Worker {
         Running running[TILE_M];
         EACH(r, TILE_M) running[r] = WIDENS ? identity_c(args, fault) : convert<Running>(totals[r]);
         EACH(c, TILE_N) {
-            if (b.offset(c) >= b.extent(j0)) break;
-            i64 j = j0 + b.offset(c);
+            // Columns past the edge are evaluated and dropped: without branches, loads can start early.
+            bool live = b.offset(c) < b.extent(j0);
+            i64 j = b.index(j0, c);
             EACH(r, TILE_M) {
                 auto x = finish(args, fault, v[r][c], a.index(i0, r), j, batch.flat);
-                running[r] = step_c(args, fault, running[r], x, j);
+                int next_fault = fault;
+                Running next = step_c(args, next_fault, running[r], x, j);
+                if (live) running[r] = next, fault = next_fault;
             }
         }
         EACH(r, TILE_M) {
@@ -187,7 +190,7 @@ template <Pass PASS> DEVICE void work(const Args& args) {
     w.i0 = i0;
     w.j0 = part_n * args.span;
     i64 stop = lesser(w.j0 + args.span, args.n);
-    i64 begin = part_k * args.depth, end = lesser(begin + args.depth, args.k);
+    i64 begin = part_k * args.depth, end = DEPTH ? DEPTH : lesser(begin + args.depth, args.k);
 
     if (PASS != MERGE && begin < end && w.j0 < stop) {
         w.fetch_edge(w.j0, begin, lesser<i64>(end - begin, STEP));

@@ -6,6 +6,7 @@ Only op names, dtypes and integers from the graph reach the text. Captured value
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,9 @@ _FLOAT = _ANY | {
     "remainder": "float_remainder({0}, {1})",
     "power": "pow({0}, {1})",
     "arctan2": "atan2({0}, {1})",
+    "hypot": "hypotenuse({0}, {1})",
     **{name: name + "({0})" for name in f"{_QUICK} {_ELEMENTARY}".split()},
-    **{name: name + "({0}, {1})" for name in "copysign fmin fmax fmod hypot logaddexp".split()},
+    **{name: name + "({0}, {1})" for name in "copysign fmin fmax fmod logaddexp".split()},
     **{"arc" + name: f"a{name}({{0}})" for name in "sin cos tan sinh cosh tanh".split()},
     # CUDA's float32 versions of these use up, or exceed, 4 ulp.
     "tan": "tan(f64({0}))",
@@ -85,6 +87,7 @@ _COSTS = {
 }
 
 
+@lru_cache(1024)
 def cost(graph: Graph) -> int:
     """Roughly how many instructions one evaluation takes."""
     total = sum(_COSTS.get(node.op, 1) * max(node.dtype.itemsize // 4, 1) for node in graph.nodes)
@@ -161,8 +164,8 @@ def _expression(node: Node, graph: Graph, places: Mapping[int, int]) -> str:
         case "load":
             # Reading the first element where the guard fails needs no branch, so equal loads are shared.
             first = places[node.attr]
-            terms = [f"{index} * args.values[{cell}]" for cell, index in enumerate(args[1:], first + 1)]
-            return f"*(const {kind}*)((const char*)args.values[{first}] + ({args[0]} ? {' + '.join(terms) or 0} : 0))"
+            terms = [f"{index} * i64(args.values[{cell}])" for cell, index in enumerate(args[1:], first + 1)]
+            return f"*(const {kind}*)(args.values[{first}] + ({args[0]} ? {' + '.join(terms) or 0} : 0))"
     operand = graph.nodes[node.args[-1]].dtype
     return _EXPRESSIONS[operand.kind][node.op].format(
         *args, T=kind, U="u64" if operand.itemsize == 8 else "u32"

@@ -19,7 +19,8 @@ struct Args {
     int* fault;
     i64 batch_shape[AXES + 1];
     View views[VIEWS];
-    u64 values[VALUES + 1];  // What the ops captured.
+    // What the ops captured. Typed as pointers, the addresses among them are known to be global.
+    const char* values[VALUES + 1];
 };
 
 // @ops

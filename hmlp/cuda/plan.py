@@ -15,6 +15,7 @@ from hmlp.gkmx.problem import Array, Problem, Reduce, Store, Weigh
 from hmlp.ops.graph import Op
 
 _WIDEST_LOAD = 16  # Bytes.
+_SHALLOW = 4  # Up to this depth a loop would cost as much as its terms, so each depth gets its own kernel.
 _SUMS = 8  # Right-hand sides in one launch. The registers for more would come out of the tile.
 _FOR_EACH_OUTPUT = ("step", "step", "finish", "step_c")  # The interior and the edge each have the step.
 
@@ -62,6 +63,7 @@ def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> 
         out=access(outs, 1, group),
         start=access(problem.start, 1, 1) if problem.start else None,
         axes=outs[0].ndim - 2,
+        depth=work.k if work.k <= tiling.step <= _SHALLOW and tiling.split_k == 1 else 0,
         tiling=tiling._replace(split_k=min(tiling.split_k, 2), split_n=1),
         late_start=late_start,
     )

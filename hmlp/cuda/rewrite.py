@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -14,10 +15,15 @@ _FLOAT32, _FLOAT64, _INDEX = np.dtype(np.float32), np.dtype(np.float64), np.dtyp
 
 def constants(values: Sequence[np.generic]) -> Op:
     """The op without inputs that gives `values`."""
-    nodes = [Node("param", value.dtype, attr=number) for number, value in enumerate(values)]
-    return Op(Graph(nodes, range(len(nodes))), tuple(values))
+    return Op(_parameters(*(value.dtype for value in values)), tuple(values))
 
 
+@lru_cache(256)
+def _parameters(*dtypes: np.dtype) -> Graph:
+    return Graph([Node("param", dtype, attr=n) for n, dtype in enumerate(dtypes)], range(len(dtypes)))
+
+
+@cache
 def unchanged(dtype: np.dtype) -> Op:
     """The `prepare` of an operand that has none."""
     return Op(Graph([Node("input", _FLOAT32 if dtype == np.float16 else dtype, attr="x0")], [0]))
@@ -53,7 +59,12 @@ def widened(merge: Op) -> Op:
 
 def weighted_sums(weights: Array) -> Fold:
     """The fold over j whose member r adds up `x0 * weights[j, r]`."""
-    dtype, count = weights.dtype, weights.shape[1]
+    fold = _weighted_sums(weights.dtype, weights.shape[1])
+    return fold._replace(step=fold.step._replace(values=(weights,)))
+
+
+@cache
+def _weighted_sums(dtype: np.dtype, count: int) -> Fold:
     step = [
         Node("input", dtype, attr="x0"),
         Node("input", _INDEX, attr="j"),
@@ -75,7 +86,7 @@ def weighted_sums(weights: Array) -> Fold:
         ]
     zeros = (dtype.type(0),) * count
     return Fold(
-        step=Op(Graph(step, range(6, len(step), 4)), (weights,)),
+        step=Op(Graph(step, range(6, len(step), 4))),
         init=zeros,
         known="add",
         identity=zeros,

@@ -133,6 +133,12 @@ template <class T> DEVICE T float_quotient(T x, T y) {
     return near - below > T(0.5) ? below + 1 : below;
 }
 
+// CUDA's hypot rounds the largest finite number up to infinity.
+template <class T> DEVICE T hypotenuse(T x, T y) {
+    T longer = fmax(fabs(x), fabs(y));
+    return fmin(fabs(x), fabs(y)) < longer * T(0x1p-30) ? longer : hypot(x, y);
+}
+
 template <class T> DEVICE T logaddexp(T x, T y) {
     T gap = x == y ? T(0) : -fabs(x - y);  // Equal infinities have no difference.
     return (x > y ? x : y) + log1p(exp(gap));

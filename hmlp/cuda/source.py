@@ -56,6 +56,7 @@ class Kernel(NamedTuple):
     out: Access
     start: Access | None
     axes: int  # Of the batch.
+    depth: int  # k, where it is compiled in; else 0.
     tiling: Tiling  # Only whether `split_k` exceeds 1 matters, and `split_n` not at all.
     late_start: bool  # Whether the fold runs from its identity, and the initial value is merged in after.
 
@@ -77,6 +78,7 @@ def _constants(kernel: Kernel) -> str:
     numbers = {name.upper(): getattr(tiling, name) for name in sizes} | {
         "UNROLL": min(tiling.step, 1 << max(0, (_UNROLL_BUDGET // loop).bit_length() - 1)),
         "NO_FAULT": sum(len(graph.faults) for graph in graphs.values()),
+        "DEPTH": kernel.depth,
         "AXES": kernel.axes,
         "B_VIEW": counts[0],
         "OUT_VIEW": sum(counts[:2]),

@@ -116,20 +116,31 @@ class _Entry(NamedTuple):
 # The first entry that suits the shape and breaks no rule wins, so wide types and tuples fall through to
 # smaller tiles. bench/gpu_search.py times the alternatives for each kind of shape.
 TABLE = (
+    _Entry(Tiling(128, 128, 8, 8, 4, resident=2), m=96, n=96, blocks=256, k=4),
+    _Entry(Tiling(64, 64, 4, 8, 4, resident=3), m=48, n=48, blocks=256, k=4),
+    _Entry(Tiling(128, 32, 2, 16, 4, resident=3), m=96, n=24, blocks=256, k=4),
+    _Entry(Tiling(64, 128, 8, 8, 8, resident=3), m=48, n=96, blocks=1024, k=512),
+    _Entry(Tiling(64, 128, 8, 8, 16, resident=3), m=48, n=96, blocks=1024),
     _Entry(Tiling(128, 128, 8, 8, 8, resident=2), m=96, n=96, blocks=128),
-    _Entry(Tiling(128, 128, 8, 8, 8), m=96, n=96, blocks=128),
+    _Entry(Tiling(64, 128, 8, 8, 8, resident=2), m=48, n=96, blocks=256),
+    _Entry(Tiling(128, 64, 8, 4, 16, resident=2), m=96, n=48, blocks=128),
     _Entry(Tiling(64, 64, 4, 4, 16), m=48, n=48),
+    _Entry(Tiling(32, 32, 4, 4, 16), m=24, n=24, blocks=1024),
     _Entry(Tiling(32, 32, 2, 2, 16), m=24, n=24),
+    _Entry(Tiling(16, 16, 2, 2, 32), m=9, n=9),
     _Entry(Tiling(16, 16, 1, 1, 32), m=9, n=9),
+    _Entry(Tiling(64, 32, 1, 32, 16), m=48, n=24),  # From here on, some give each thread whole rows.
     _Entry(Tiling(128, 4, 1, 4, 32), m=64),
     _Entry(Tiling(4, 128, 4, 1, 32), n=64),
     _Entry(Tiling(8, 8, 1, 1, 32)),
+    _Entry(Tiling(32, 8, 1, 8, 8), n=8),
     _Entry(Tiling(32, 1, 1, 1, 8)),
 )
 
 _CODE_BUDGET = 4000  # Instructions for one thread's tile. More only costs compile time and cache misses.
 # Splits aim at several waves of blocks on the largest devices, and leave each part enough to do.
 _BLOCKS_K, _LEAST_DEPTH = 512, 256
+_MOST_SPLIT_OUTPUTS = 16  # Larger tiles are chosen only where there are blocks enough.
 _BLOCKS_N, _LEAST_TILES = 4096, 4
 
 _forced: ContextVar[Tiling | None] = ContextVar("tiling", default=None)
@@ -169,6 +180,6 @@ def _candidates(work: Work) -> Iterator[Tiling]:
             tiles = _LEAST_TILES if rows * columns >= _LEAST_TILES * _BLOCKS_K else 1
             tiling = tiling._replace(split_n=max(1, min(_BLOCKS_N // max(1, rows), columns // tiles)))
         if not work.ordered_k:
-            wanted = _BLOCKS_K // max(1, rows * columns)
+            wanted = _BLOCKS_K // max(1, rows * columns) if outputs <= _MOST_SPLIT_OUTPUTS else 1
             tiling = tiling._replace(split_k=max(1, min(wanted, work.k // _LEAST_DEPTH)))
         yield tiling
