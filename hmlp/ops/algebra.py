@@ -254,7 +254,9 @@ def _settled(
     if adapts:  # A default or a Python literal takes the step's type if it can.
         given = values or [None] * len(state.types)
         types = [
-            new if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op)) else kinds.join((old, new))
+            new
+            if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op))
+            else kinds.join((old, new))
             for old, new, x in zip(state.types, traced.form.types, given, strict=True)
         ]
         first = Form(tuple(types), state.is_tuple).strong()

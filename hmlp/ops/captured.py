@@ -71,13 +71,17 @@ class Selection:
         if name == "size":
             return int(np.prod(self.shape))
         if name == "T" and self.ndim == len(self._index):
-            return Selection(self._recorder, self._array.T, self._index)
+            return type(self)(self._recorder, self._array.T, self._index)
         self._recorder.refuse("it computes with a whole row of a captured array")
 
     def __eq__(self, other: object = None) -> bool:
         return self.whole
 
     __bool__ = __ne__ = __eq__
+
+    def __repr__(self) -> str:
+        self._recorder.printed = True
+        return f"<array of shape {self.shape}>"
 
     def __getitem__(self, key: Any) -> Any:
         r, array, index = self._recorder, self._array, list(self._index)
@@ -98,6 +102,15 @@ class Selection:
         if any(at is None for at in index):
             return Selection(r, array, tuple(index))
         return load(r, array, index)
+
+
+class Sealed(Selection):
+    """A host array that gives nothing but its shape, its dtype and loads at indices not yet known."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if (recorder_of(*key) if type(key) is tuple else recorder_of(key)) is None:
+            self._recorder.refuse("it reads the contents of an array")
+        return super().__getitem__(key)
 
 
 def load(r: Recorder, array: Any, index: list[Any]) -> Any:

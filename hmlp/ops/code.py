@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from hmlp.ops.limits import CACHED_TRACES
 
 MISSING: Any = object()
-_LIBRARIES = sys.stdlib_module_names | {"cupy", "numba", "numpy", "pandas", "scipy", "sklearn", "torch"}
+# pytest makes an op's `assert` call into `_pytest`.
+_LIBRARIES = sys.stdlib_module_names | set("_pytest cupy numba numpy pandas scipy sklearn torch".split())
 
 
 class Facts(NamedTuple):
@@ -42,7 +43,7 @@ def facts(code: CodeType) -> Facts:
         attributes,
         bool(names("IMPORT_NAME")),
         bool(names("PUSH_EXC_INFO")),
-        any(_is_unsafe(*test, reaches_class) for test in tests),
+        any(_is_unsafe(left, right, reaches_class) for left, right in tests),
     )
 
 

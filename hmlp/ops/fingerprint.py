@@ -18,13 +18,15 @@ from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
 
 T = TypeVar("T")
 
-_PURE_BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list map max min pow range
-    reversed round sorted sum tuple type zip ArithmeticError IndexError OverflowError ValueError ZeroDivisionError"""
+_PURE_BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list map max min pow
+    range reversed round sorted sum tuple type zip
+    ArithmeticError IndexError OverflowError ValueError ZeroDivisionError"""
 _FIXED = {
     id(value)
     for value in (
         *(None, True, False, math, cmath, np, operator),
         *kinds.OF_CLASS,
+        *kinds.NOMINAL.values(),
         *(getattr(builtins, name) for name in _PURE_BUILTINS.split()),
         *(f for m in (math, cmath, operator) for f in vars(m).values() if type(f) is BuiltinFunctionType),
         *(f for f in vars(np).values() if type(f) is np.ufunc),
@@ -38,31 +40,35 @@ class Changeable(Exception):
     """The value may behave differently next time without looking different."""
 
 
-def fingerprint(value: Any, depth: int = 0) -> Hashable:
+def fingerprint(value: Any, arrays: list[np.ndarray] | None = None, depth: int = 0) -> Any:
+    """With `arrays`, an array counts by its dtype and shape alone, and is added to that list."""
     if id(value) in _FIXED:
         return id(value)
     cls = type(value)
+    if cls is FunctionType and depth < _DEEPEST:
+        return _function(value, arrays, depth + 1)
     if cls is float:
         return value.hex()  # Tells 0.0 from -0.0.
+    if cls is np.ndarray and value.ndim and arrays is not None:
+        arrays.append(value)
+        return value.dtype, value.shape, [array is value for array in arrays].index(True)
     if cls in (int, str, np.ufunc) or isinstance(value, np.dtype):
         return cls, value
     if cls in kinds.OF_CLASS:
         return cls, np.asarray(value).tobytes()
     if depth < _DEEPEST:
-        if cls is FunctionType:
-            return _function(value, depth + 1)
         if cls is tuple and len(value) <= MAX_TUPLE:
-            return tuple([fingerprint(member, depth + 1) for member in value])
+            return cls, *[fingerprint(member, arrays, depth + 1) for member in value]
         if cls is functools.partial:
-            return cls, fingerprint((value.func, value.args, *value.keywords.items()), depth + 1)
+            return cls, fingerprint((value.func, value.args, *value.keywords.items()), arrays, depth + 1)
         if cls is ModuleType and value.__name__ == "scipy.special":
             return value
         if code.python_source(value) is not value:
-            return fingerprint(code.python_source(value), depth + 1)
+            return fingerprint(code.python_source(value), arrays, depth + 1)
     raise Changeable
 
 
-def _function(function: FunctionType, depth: int) -> Hashable:
+def _function(function: FunctionType, arrays: list[np.ndarray] | None, depth: int) -> Any:
     facts = code.facts(function.__code__)
     if facts.imports or function.__dict__ or not _READS_STATE.isdisjoint(facts.attributes):
         raise Changeable
@@ -71,7 +77,7 @@ def _function(function: FunctionType, depth: int) -> Hashable:
         parts += map(code.cell_value, function.__closure__)
     if function.__defaults__ or function.__kwdefaults__:
         parts += function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-    return function.__code__, *[fingerprint(part, depth) for part in parts]
+    return function.__code__, *[fingerprint(part, arrays, depth) for part in parts]
 
 
 @functools.lru_cache(4 * CACHED_TRACES)
@@ -79,12 +85,16 @@ def _box(key: Hashable) -> list[Any]:
     return []
 
 
-def remembered(tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T]) -> T:
+def remembered(
+    tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T], arrays: list[np.ndarray] | None = None
+) -> T:
     """`compute()`, which depends on the tag and the values alone, reused where the values allow."""
     try:
-        box = _box((tag, *[fingerprint(value) for value in values]))
+        box = _box((tag, *[id(x) if id(x) in _FIXED else fingerprint(x, arrays) for x in values]))
     except Changeable:
         box = []
+        if arrays:
+            arrays.clear()
     if not box:
         box.append(compute())
     return box[0]

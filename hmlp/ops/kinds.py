@@ -14,7 +14,7 @@ import numpy as np
 
 Bounds = tuple[int, int]
 
-BOOL, INT64, UINT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, "int64", "uint64", "float32", "float64"))
+BOOL, INT64, UINT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("?", "i8", "u8", "f4", "f8"))
 
 _STRONG = (
     "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
@@ -86,7 +86,7 @@ def number(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         plain = value.ndim == 0 and value.dtype.type in OF_CLASS and not np.ma.is_masked(value)
         return np.asarray(value)[()] if plain else None
-    return next((cls(value) for cls in (int, float, complex) if isinstance(value, cls)), None)
+    return next((cls(value) for cls in WEAK.values() if isinstance(value, cls)), None)
 
 
 def type_of(value: Any) -> Type:

@@ -48,6 +48,9 @@ class Mirror:
     def inspect(self, facts: code.Facts) -> None:
         """Called for each function that is copied."""
 
+    def forget(self) -> None:
+        self._made.clear()
+
     def _keep(self, value: Any, copy: Any) -> Any:
         self._made[id(value)] = value, copy
         return copy
@@ -159,4 +162,4 @@ for _function in (bool, len, iter, hash, float, int, str, repr):
 for _name in "call getitem contains index neg abs eq ne lt le gt ge add sub mul truediv pow".split():
     _forward(f"__{_name}__", getattr(operator, _name))
 for _name in "add sub mul truediv pow".split():
-    _forward(f"__r{_name}__", lambda target, other, run=getattr(operator, _name): run(other, target))
+    _forward(f"__r{_name}__", lambda target, other, name=_name: getattr(operator, name)(other, target))

@@ -11,7 +11,7 @@ import numpy as np
 from hmlp.ops import kinds
 from hmlp.ops.builder import FALSE, TRUE, Builder
 from hmlp.ops.errors import Untraceable
-from hmlp.ops.kinds import COMPUTED, INT64, RANGE, UINT64, Bounds, Type
+from hmlp.ops.kinds import COMPUTED, FLOAT64, INT64, RANGE, UINT64, Bounds, Type
 from hmlp.ops.limits import MAX_NODES, MAX_PATHS
 
 IMPURE = "it takes different steps each time that it is called"
@@ -117,7 +117,7 @@ class Recorder(Builder):
             if self.decide(condition):
                 raise error(message)
             return
-        key = (error, message)
+        key: Any = (error, message)
         self.errors.setdefault(key, functools.partial(error, f"{self.name}: {message}"))
         self.faults[key] = self.either(self.faults.get(key, FALSE), condition)
 
@@ -168,6 +168,8 @@ class Recorder(Builder):
     def force(self, x: Any, kind: str) -> int:
         """A symbol or number as a node of this kind, converted as by `astype`."""
         if isinstance(x, Value):
+            if x._kind == "int" and COMPUTED[kind].kind in "fc" and max(map(abs, bounds_of(x))) > 2**53:
+                return self.cast(self.cast(x._node, FLOAT64), COMPUTED[kind])  # NumPy rounds twice too.
             return x._node if x._kind == kind else self.cast(x._node, COMPUTED[kind])
         return self.lift(x, COMPUTED[kind])
 

@@ -16,15 +16,15 @@ from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import RANGE, WEAK
 from hmlp.ops.limits import MAX_TYPE_FORKS
 from hmlp.ops.mirror import Mirror, original
-from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
+from hmlp.ops.recorder import Recorder, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
 
 # The ufunc that matches each of math's functions.
 MATH: dict[Any, str] = (
     {
         getattr(math, name): name
-        for name in """exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot fabs fmod
-        copysign floor ceil trunc isnan isinf isfinite degrees radians erf erfc gamma gcd lcm ldexp
+        for name in """exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot fabs
+        fmod copysign floor ceil trunc isnan isinf isfinite degrees radians erf erfc gamma gcd lcm ldexp
         nextafter""".split()
     }
     | {getattr(math, f"a{name}"): f"arc{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
@@ -87,7 +87,7 @@ def _as_ufunc(function: Any, name: str) -> Callable[..., Any]:
 
 def _as_complex_ufunc(function: Any, ufunc: Callable[[Any], Any]) -> Callable[..., Any]:
     def standin(*args: Any) -> Any:
-        if len(args) != 1 or not isinstance(args[0], Value):
+        if len(args) != 1 or recorder_of(*args) is None:
             return function(*args)
         return weak.weaken(ufunc(args[0].astype(np.complex128)))
 
@@ -248,14 +248,16 @@ _PLAIN |= {
 
 
 class Tracing(Mirror):
-    """Makes an op able to run on symbols."""
+    """Makes an op able to run on symbols. If `sealed`, it is refused the contents of its arrays."""
 
-    def __init__(self, r: Recorder) -> None:
+    def __init__(self, r: Recorder, sealed: bool) -> None:
         super().__init__(_TRACING)
-        self._recorder = r
+        self._recorder, self._sealed = r, sealed
         self._keep(type, self._type)
 
     def array(self, value: Any) -> Any:
+        if self._sealed:
+            return captured.Sealed(self._recorder, value, (None,) * value.ndim)
         if isinstance(value, np.ndarray):
             return captured.host_array(value, self._recorder) if value.ndim else value
         whole = captured.Selection(self._recorder, value, (None,) * len(value.shape))
@@ -266,6 +268,8 @@ class Tracing(Mirror):
 
     def inspect(self, facts: code.Facts) -> None:
         self._recorder.catches |= facts.catches
+        if self._sealed and (facts.catches or {"isinstance", "type"} & {*facts.globals}):
+            self._recorder.refuse("it may notice that its arrays are sealed")
         if "type" in facts.attributes:
             self._recorder.shown = _Dtype
         if facts.compares_identity:

@@ -134,7 +134,7 @@ class Symbol(Value):
     def conjugate(self) -> Any:
         if COMPUTED[self._kind].kind != "c":
             return self.real
-        return self._recorder.symbol(np.conjugate(self)._node, self._kind)
+        return self._recorder.symbol(ufuncs.apply(self._recorder, np.conjugate, self)._node, self._kind)
 
     conj = conjugate
 

@@ -82,18 +82,48 @@ def members_of(value: Any, what: str) -> list[Any]:
 def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None) -> Traced | str:
     """The op's graph, or else the reason why it has none."""
 
-    def attempt() -> Traced | str:
+    arrays: list[np.ndarray] = []
+
+    def attempt(sealed: bool = False) -> Traced | str:
+        r = Recorder(name, Symbol)
+        mirror = standins.Tracing(r, sealed)
         try:
             with np.errstate(all="ignore"):
-                return _trace(op, name, arguments, target)
+                return _trace(r, standins.runnable(op, mirror), arguments, target)
         except Untraceable as refusal:
             return str(refusal)
+        finally:  # Break the cycles, which would keep the user's arrays alive.
+            del r.symbol
+            mirror.forget()
 
-    return remembered((name, arguments, target), (op,), attempt)
+    def template() -> Traced | str | None:
+        """A trace that saw no array's contents, with positions in `arrays` where it loads from them."""
+        if not arrays:
+            return attempt()
+        try:
+            traced = attempt(sealed=True)
+        except Exception:
+            return None
+        if isinstance(traced, str):
+            return None
+        positions = {id(array): at for at, array in enumerate(arrays)}
+        values = [positions.get(id(value), value) for value in traced.op.values]
+        return (
+            None if any(isinstance(value, np.ndarray) for value in values) else _with_values(traced, values)
+        )
+
+    found = remembered((name, arguments, target), (op,), template, arrays)
+    if isinstance(found, Traced) and arrays:
+        return _with_values(found, [arrays[x] if type(x) is int else x for x in found.op.values])
+    return found or attempt()
 
 
-def _trace(op: Any, name: str, arguments: Arguments, target: Target | None) -> Traced:
-    r = Recorder(name, Symbol)
+def _with_values(traced: Traced, values: list[Any]) -> Traced:
+    return Traced(Op(traced.op.graph, tuple(values), traced.op.errors), traced.form)
+
+
+def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, target: Target | None) -> Traced:
+    name = r.name
     args = []
     for argument, form in arguments:
         symbols = [
@@ -101,7 +131,7 @@ def _trace(op: Any, name: str, arguments: Arguments, target: Target | None) -> T
             for label, (kind, bounds) in zip(input_names(argument, form), form.types, strict=True)
         ]
         args.append(tuple(symbols) if form.is_tuple else symbols[0])
-    paths, is_tuple = _explore(r, standins.runnable(op, standins.Tracing(r)), args)
+    paths, is_tuple = _explore(r, function, args)
 
     columns = zip(*[path.members for path in paths if path.members is not None], strict=True)
     form = Form(tuple([kinds.join(map(type_of, column)) for column in columns]), is_tuple)

@@ -39,6 +39,8 @@ def operate(r: Recorder, ufunc: np.ufunc, *args: Any) -> Any:
         r.fault(_is_zero(r, args[1]), ZeroDivisionError, "division by zero")
     if name == "power":
         return _power(r, args[0], args[1], kind)
+    if kind == "complex" and name == "divide":
+        return r.symbol(_divide_complex(r, r.force(args[0], kind), r.force(args[1], kind)), kind)
     if kind in RANGE and name != "divide":
         return _integer(r, name, *args)
     return weaken(ufuncs.apply(r, ufunc, *args))
@@ -71,6 +73,19 @@ def _is_zero(r: Recorder, x: Any) -> int:
     if not isinstance(x, Value):
         return FALSE if x else TRUE
     return r.compare_integers("equal", x, 0) if x._kind in RANGE else r.negate(r.truth(x))
+
+
+def _divide_complex(r: Recorder, x: int, y: int) -> int:
+    """Smith's method. Python divides by the scaled denominator, where NumPy multiplies by its inverse."""
+    (a, b), (c, d) = ((r.part("real", z), r.part("imag", z)) for z in (x, y))
+    flat = r.test("less_equal", r.math("absolute", d), r.math("absolute", c))
+    large, small = r.select(flat, c, d), r.select(flat, d, c)
+    ratio = r.math("divide", small, large)
+    scale = r.math("add", large, r.math("multiply", small, ratio))
+    a_ratio, b_ratio = r.math("multiply", a, ratio), r.math("multiply", b, ratio)
+    real = r.select(flat, r.math("add", a, b_ratio), r.math("add", a_ratio, b))
+    imag = r.select(flat, r.math("subtract", b, a_ratio), r.math("subtract", b_ratio, a))
+    return r.complex(r.math("divide", real, scale), r.math("divide", imag, scale))
 
 
 def _integer(r: Recorder, name: str, *args: Any) -> Any:

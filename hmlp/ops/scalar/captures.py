@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def as_data(value: Any) -> Any:
     return kinds.number(value)
 
 
-def outline(value: Any) -> Hashable:
+def outline(value: Any) -> Any:
     """All that compiled code may assume about a value."""
     if (data := as_data(value)) is not None:
         if isinstance(data, np.ndarray):

@@ -1,13 +1,10 @@
-"""NumPy's scalar typing inside Numba: types for Python's own numbers, and operations that respect them.
+"""NumPy's scalar typing inside Numba: types for Python's own numbers, and conversions between all.
 
-Each operation here is an intrinsic that takes its arguments as one tuple.
+An operation is an intrinsic that takes its arguments as one tuple.
 """
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,21 +13,14 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.errors import TypingError
+from numba.core.registry import cpu_target
 from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_cast, models, register_model
 
-from hmlp.ops import kinds, standins
-from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
+from hmlp.ops import kinds
+from hmlp.ops.kinds import COMPUTED, WEAK
 
 _WIDE = ir.IntType(128)  # Holds every int64 and uint64, and their products.
-_ORDERS = {
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-    "equal": "==",
-    "not_equal": "!=",
-}
 
 
 class Weak(types.Type):
@@ -72,9 +62,9 @@ def strong_type(member: Any) -> Any:
     return member.base if isinstance(member, Weak) else member
 
 
-def _weak_type(member: Any) -> Any:
+def weak_type(member: Any) -> Any:
     if isinstance(member, types.Tuple | types.UniTuple):
-        return types.Tuple([_weak_type(x) for x in member])
+        return types.Tuple([weak_type(x) for x in member])
     kind = kind_of(member)
     names = {"b": "bool", "i": "int", "u": "int", "f": "float", "c": "complex"}
     return member if kind is None else Weak(names[COMPUTED[kind].kind])
@@ -98,9 +88,11 @@ class Code:
 
     def cast(self, value: Any, old: Any, new: Any) -> Any:
         """As `astype`."""
-        if isinstance(old, types.Tuple | types.UniTuple) and isinstance(new, types.BaseTuple):
-            members = zip(cgutils.unpack_tuple(self.builder, value), old, new, strict=True)
+        if isinstance(old, types.Tuple | types.UniTuple) and isinstance(new, types.Tuple | types.UniTuple):
+            members = zip(cgutils.unpack_tuple(self.builder, value), old.types, new.types, strict=True)
             return self.context.make_tuple(self.builder, new, [self.cast(*member) for member in members])
+        if kind_of(old) == "int" and new in (types.float32, types.complex64):  # NumPy rounds twice too.
+            value, old = self.cast(value, old, types.float64), types.float64
         return self.context.cast(self.builder, value, strong_type(old), strong_type(new))
 
     def widen(self, value: Any, member: Any) -> Any:
@@ -126,7 +118,18 @@ def _convert(context: Any, builder: Any, old: Any, new: Any, value: Any) -> Any:
     return Code(context, builder).convert(value, old, new)
 
 
+def is_known(value: Any) -> bool:
+    """Whether Numba has a type for the value."""
+    try:
+        cpu_target.typing_context.resolve_value_type(value)
+    except (ValueError, TypingError):
+        return False
+    return True
+
+
 def _resolve(typing: Any, function: Any, given: Sequence[Any]) -> tuple[Any, Any]:
+    if not is_known(function):
+        raise TypingError(f"it calls {function.__name__}")
     callee = typing.resolve_value_type(function)
     signature = typing.resolve_function_type(callee, tuple(map(strong_type, given)), {})
     if signature is None:
@@ -170,207 +173,10 @@ def _yielded(typing: Any, value: Any, iterator: Any) -> Plan:
 
 
 strengthen = operation(lambda typing, x: _retyped(x, strong_type(x)))
-weaken = operation(lambda typing, x: _retyped(x, _weak_type(x)))
+weaken = operation(lambda typing, x: _retyped(x, weak_type(x)))
 yielded = operation(_yielded)
 
 
-def _foreign(typing: Any, function: Any, given: Sequence[Any]) -> Plan:
+def foreign(typing: Any, function: Any, given: Sequence[Any]) -> Plan:
     result = _resolve(typing, function, given)[1].return_type
     return result, lambda c, *values: c.call(function, given, values, result)
-
-
-def _floor_divide(x: Any, y: Any) -> Any:
-    return np.negative(x) if y < 0 and y == -1 else np.floor_divide(x, y)
-
-
-def _floor_divide_floats(x: Any, y: Any) -> Any:
-    """The quotient that goes with the remainder, so that 1 // 0.1 is 9."""
-    if y == 0:
-        return np.divide(x, y)
-    rest = np.fmod(x, y)
-    quotient = np.divide(x - rest, y) - np.float32(rest != 0 and (y < 0) != (rest < 0))
-    whole = np.floor(quotient)
-    return (
-        np.copysign(quotient, np.divide(x, y))
-        if quotient == 0
-        else whole + np.float32(quotient - whole > 0.5)
-    )
-
-
-def _power(x: Any, y: Any) -> Any:
-    if y < 0:
-        raise ValueError
-    result, base, rest = np.uint64(1), np.uint64(x), np.uint64(y)
-    while rest:
-        result, base, rest = (
-            result * base if rest & np.uint64(1) else result,
-            base * base,
-            rest >> np.uint64(1),
-        )
-    return result
-
-
-def _to_int(x: Any) -> Any:
-    if not -(2.0**63) <= x < 2.0**63:
-        raise OverflowError
-    return np.int64(x)
-
-
-def _integer(c: Code, name: str, member: Any, x: Any, y: Any = None) -> Any:
-    """The integer ufuncs that Numba lacks, or defines otherwise at the edges. None for the rest."""
-    b, bits = c.builder, member.bitwidth
-    if name == "bitwise_count":
-        size = b.select(b.icmp_signed("<", x, x.type(0)), b.neg(x), x) if member.signed else x
-        return c.cast(b.ctpop(size), member, types.uint8)
-    if name.endswith("_shift"):
-        inside = b.icmp_unsigned("<", y, y.type(bits))
-        if name == "right_shift" and member.signed:
-            return b.ashr(x, b.select(inside, y, y.type(bits - 1)))
-        return b.select(inside, (b.shl if name == "left_shift" else b.lshr)(x, y), x.type(0))
-    if name in ("floor_divide", "power"):
-        function, result = (_power, types.uint64) if name == "power" else (_floor_divide, member)
-        return c.cast(c.context.compile_internal(b, function, result(member, member), [x, y]), result, member)
-    return x if name in ("floor", "ceil", "trunc") else None
-
-
-def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
-    name, names = ufunc.__name__, tuple(map(kind_of, given))
-    if name in _ORDERS and all(kind in RANGE for kind in names):
-        return types.boolean, lambda c, x, y: c.builder.icmp_signed(
-            _ORDERS[name], c.widen(x, given[0]), c.widen(y, given[1])
-        )
-    loop, kind = kinds.resolve(ufunc, names)
-    members, result = [numba_type(kind) for kind in loop], numba_type(kind)
-    # Numba knows scipy.special's functions only by their names in math.
-    function = next((f for f, n in standins.MATH.items() if n == name and not hasattr(np, n)), ufunc)
-
-    def emit(c: Code, *values: Any) -> Any:
-        args = [c.convert(*conversion) for conversion in zip(values, given, members, strict=True)]
-        if name == "floor_divide" and isinstance(result, types.Float):
-            return c.context.compile_internal(c.builder, _floor_divide_floats, result(*members), args)
-        special = _integer(c, name, members[0], *args) if isinstance(members[0], types.Integer) else None
-        return c.call(function, members, args, result) if special is None else special
-
-    return result, emit
-
-
-def _python(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
-    """An operator on Python's own numbers."""
-    name = ufunc.__name__
-    if not (name in _ORDERS or name.startswith("bitwise")):
-        members = [Weak("int") if x.kind == "bool" else x for x in given]
-    else:
-        members = list(given)
-    result, compute = _ufunc(typing, ufunc, members)
-    exact = {"add": "add", "subtract": "sub", "multiply": "mul", "negative": "neg"}.get(name)
-
-    def emit(c: Code, *values: Any) -> Any:
-        b, args = c.builder, [c.cast(*cast) for cast in zip(values, given, members, strict=True)]
-        if result == types.int64 and exact:
-            return c.narrow(getattr(b, exact)(*[c.widen(x, result) for x in args]), result)
-        if name in ("divide", "floor_divide", "remainder"):
-            c.fail_if(b.not_(c.cast(args[1], members[1], types.boolean)))
-        value = compute(c, *args)
-        if name == "left_shift":
-            c.fail_if(b.icmp_signed("!=", _integer(c, "right_shift", result, value, args[1]), args[0]))
-        if name == "power" and result == types.int64:
-            reals = [c.cast(x, result, types.float64) for x in args]
-            estimate = c.call(np.power, [types.float64] * 2, reals, types.float64)
-            c.context.compile_internal(b, _to_int, types.int64(types.float64), [estimate])
-        return value
-
-    return _weak_type(result), emit
-
-
-@functools.cache
-def for_operator(function: Any, ufunc: np.ufunc) -> Any:
-    def plan(typing: Any, *given: Any) -> Plan:
-        if any(kind_of(x) is None for x in given):
-            return _foreign(typing, function, given)
-        python = function is not ufunc and all(isinstance(x, Weak) for x in given)
-        return (_python if python else _ufunc)(typing, ufunc, given)
-
-    return operation(plan)
-
-
-@functools.cache
-def for_math(function: Any) -> Any:
-    name = standins.MATH[function]
-
-    def plan(typing: Any, *given: Any) -> Plan:
-        ufunc, names = standins.ufunc_named(name), [kind_of(x) for x in given]
-        if name == "log" and len(given) == 2:
-            (top, first), (bottom, second) = plan(typing, given[0]), plan(typing, given[1])
-            result, divide = _ufunc(typing, np.divide, (top, bottom))
-            result = Weak("float") if isinstance(top, Weak) and isinstance(bottom, Weak) else result
-            return result, lambda c, x, y: divide(c, first(c, x), second(c, y))
-        if None in names or len(given) != ufunc.nin:
-            return _foreign(typing, function, given)
-        members = [types.float64] * 2 if name == "power" and all(kind in RANGE for kind in names) else given
-        result, compute = _ufunc(typing, ufunc, members)
-
-        def emit(c: Code, *values: Any) -> Any:
-            return compute(c, *[c.cast(*cast) for cast in zip(values, given, members, strict=True)])
-
-        if not all(kind in WEAK for kind in names):
-            return result, emit
-        if name in ("floor", "ceil", "trunc"):
-            return Weak("int"), lambda c, x: _cast(result, "int")[1](c, emit(c, x))
-        return _weak_type(result), lambda c, *values: c.cast(emit(c, *values), result, _weak_type(result))
-
-    return operation(plan)
-
-
-def _cast(old: Any, kind: str) -> Plan:
-    source, new = kind_of(old), numba_type(kind)
-    if source is None or (COMPUTED[source].kind == "c" and COMPUTED[kind].kind not in "bc"):
-        raise TypeError(f"cannot convert {old} to {kind}")
-
-    def emit(c: Code, x: Any) -> Any:
-        if COMPUTED[kind].kind not in "iu" or (source not in WEAK and kind != "int"):
-            return c.cast(x, old, new)
-        if source in RANGE:
-            return c.narrow(c.widen(x, old), new)
-        whole = c.context.compile_internal(c.builder, _to_int, types.int64(strong_type(old)), [x])
-        return c.convert(whole, Weak("int"), new)
-
-    return new, emit
-
-
-@functools.cache
-def for_cast(kind: str) -> Any:
-    return operation(lambda typing, x: _cast(x, kind))
-
-
-@functools.cache
-def for_extreme(builtin: Any) -> Any:
-    def plan(typing: Any, x: Any, y: Any) -> Plan:
-        if kind_of(x) is None or kind_of(y) is None:
-            return _foreign(typing, builtin, (x, y))
-        result = typing.unify_pairs(x, y)
-        _, better = _ufunc(typing, np.less if builtin is min else np.greater, (y, x))
-
-        def emit(c: Code, old: Any, new: Any) -> Any:
-            chosen = cgutils.alloca_once(c.builder, c.context.get_value_type(result))
-            with c.builder.if_else(better(c, new, old)) as branches:
-                for branch, value, member in zip(branches, (new, old), (y, x), strict=True):
-                    with branch:  # Only the winner has to fit.
-                        c.builder.store(c.convert(value, member, result), chosen)
-            return c.builder.load(chosen)
-
-        return result, emit
-
-    return operation(plan)
-
-
-OPERATORS: dict[Any, np.ufunc] = {
-    getattr(operator, name): getattr(np, ufunc)
-    for name, ufunc in (
-        pair.split(":")
-        for pair in """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder
-        pow:power and_:bitwise_and or_:bitwise_or xor:bitwise_xor lshift:left_shift rshift:right_shift lt:less
-        le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal neg:negative pos:positive
-        invert:invert""".split()
-    )
-} | {abs: np.absolute, pow: np.power}
-GIVE_PYTHON_NUMBERS = (len, round, complex, operator.not_, operator.contains, math.isclose)

@@ -16,7 +16,7 @@ from numba.core.errors import TypingError
 
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.limits import MAX_TUPLE
-from hmlp.ops.scalar import numbers, runtime
+from hmlp.ops.scalar import numbers, operations, runtime
 from hmlp.ops.scalar.captures import Capture, Captures, Slot, cell, is_constant, outline
 
 
@@ -141,7 +141,7 @@ class _Resolver(_Editor):
         if value is code.MISSING:
             raise TypingError("it reads a name that is not defined")
         # An object is known only by its attributes. `...` stands for it, which Numba can do nothing with.
-        usable = is_constant(value) and _is_known_to_numba(value)
+        usable = is_constant(value) and numbers.is_known(value)
         return ir.Global("captured", value if usable else ..., self.loc)
 
     def bind(self, callee: Capture, call: Any) -> Any:
@@ -162,7 +162,7 @@ class _Resolver(_Editor):
                 raise TypingError(f"it calls an object of type {type(callee.value).__name__}")
         function = callee.value
         if is_constant(function):
-            if not _is_known_to_numba(function) and not isinstance(function, np.ufunc):
+            if not numbers.is_known(function) and not isinstance(function, np.ufunc):
                 raise TypingError(f"it calls {getattr(function, '__name__', function)}")
             target = self.let(ir.Global("captured", function, self.loc))
             keywords = [(name, self.variable(x)) for name, x in options.items()]
@@ -199,14 +199,6 @@ class _Resolver(_Editor):
         return self.let(self.materialise(x)) if isinstance(x, Capture) else x
 
 
-def _is_known_to_numba(value: Any) -> bool:
-    try:
-        numba.core.registry.cpu_target.typing_context.resolve_value_type(value)
-    except (ValueError, TypingError):
-        return False
-    return True
-
-
 class _Retyper(_Editor):
     def edit(self, statement: Any) -> None:
         if isinstance(statement, ir.SetItem | ir.StaticSetItem):
@@ -216,6 +208,9 @@ class _Retyper(_Editor):
                 statement.value = self.operate(numbers.weaken, self.let(statement.value))
             elif type(statement.value.value) is int:  # Past int64, as in a mask.
                 statement.value = ir.Global("literal", np.uint64(statement.value.value), self.loc)
+        elif isinstance(statement, ir.Assign) and isinstance(statement.value, ir.Global):
+            if not numbers.is_known(statement.value.value):  # A ufunc whose calls are replaced below.
+                statement.value = ir.Global("captured", ..., self.loc)
         elif isinstance(statement, ir.Assign) and isinstance(statement.value, ir.Expr):
             statement.value = self.expression(statement.value)
 
@@ -245,7 +240,7 @@ class _Retyper(_Editor):
             return self.operate(numbers.yielded, self.let(e), self.definition(e.value).value)
         elif e.op == "getattr" and e.attr in ("shape", "size", "ndim"):
             return self.operate(numbers.weaken, self.let(e))
-        elif e.op == "getattr" and e.attr == "bit_count":
+        elif e.op == "getattr" and e.attr in ("bit_count", "astype"):
             return e.value  # The call finds the operand here.
         elif e.op == "getattr" and e.attr in ("real", "imag", "conjugate"):
             self.strengthen(e, "value")
@@ -255,34 +250,40 @@ class _Retyper(_Editor):
         callee = self.definition(e.func)
         if isinstance(callee, ir.Expr) and callee.op == "getattr" and callee.attr == "bit_count":
             return self.operate(numbers.weaken, self.let(self.function_call(np.bitwise_count, [e.func])))
+        if isinstance(callee, ir.Expr) and callee.op == "getattr" and callee.attr == "astype":
+            dtype = self.definition(e.args[0]) if len(e.args) == 1 else None
+            if not isinstance(dtype, ir.Global | ir.Const):
+                raise TypingError("it calls astype with something other than a fixed dtype")
+            return self.operate(
+                operations.for_cast(kinds.of_dtype(dtype.value, "the dtype of a cast")), e.func
+            )
         if isinstance(callee, ir.Global):
             if callee.name in ("helper", "hmlp"):
                 return e
-            if not e.kws and e.vararg is None:
+            # Numba makes a call of `bool` for each branch, which needs its own boolean.
+            if not e.kws and e.vararg is None and (callee.value is not bool or callee.name == "captured"):
                 return self.function_call(callee.value, e.args)
         e.args, e.kws = [self.strong(x) for x in e.args], [(name, self.strong(x)) for name, x in e.kws]
         self.strengthen(e, "vararg")
         return e
 
     def function_call(self, function: Any, args: list[Any]) -> Any:
-        ufunc = function if isinstance(function, np.ufunc) else numbers.OPERATORS.get(function)
+        ufunc = function if isinstance(function, np.ufunc) else operations.OPERATORS.get(function)
         if ufunc is not None and ufunc.nin == len(args) and ufunc.nout == 1:
-            return self.operate(numbers.for_operator(function, ufunc), *args)
+            return self.operate(operations.for_operator(function, ufunc), *args)
         if function in standins.MATH:
-            return self.operate(numbers.for_math(function), *args)
-        if function is bool:  # Numba's branches need its own boolean.
-            return self.call(bool, *map(self.strong, args))
+            return self.operate(operations.for_math(function), *args)
         if function in kinds.OF_CLASS and len(args) == 1 and function is not np.float16:
-            return self.operate(numbers.for_cast(kinds.OF_CLASS[function]), *args)
+            return self.operate(operations.for_cast(kinds.OF_CLASS[function]), *args)
         if function in (min, max) and len(args) > 1:
-            pick = numbers.for_extreme(function)
+            pick = operations.for_extreme(function)
             return functools.reduce(lambda x, y: self.let(self.operate(pick, x, y)), args)
         if function is divmod:
             parts = [self.let(self.function_call(part, args)) for part in (operator.floordiv, operator.mod)]
             return ir.Expr.build_tuple(parts, self.loc)
         passes_on = function is zip or (function is enumerate and len(args) == 1)
         call = self.call(function, *(args if passes_on else map(self.strong, args)))
-        weak = function in numbers.GIVE_PYTHON_NUMBERS and (function is not round or len(args) == 1)
+        weak = function in operations.GIVE_PYTHON_NUMBERS and (function is not round or len(args) == 1)
         return self.operate(numbers.weaken, self.let(call)) if weak else call
 
 

@@ -93,7 +93,7 @@ def entry_point(compiled: Any) -> Any:
         _storage(c, "PyThread_tss_set", _INT32, b.bitcast(cgutils.alloca_once_value(b, memory), _POINTER))
         args, size = [context.get_dummy_value()], 0
         for argument in given:
-            members = argument if isinstance(argument, types.BaseTuple) else [argument]
+            members: Any = argument if isinstance(argument, types.BaseTuple) else [argument]
             read = [_read(c, arguments, size + CELL * at, member) for at, member in enumerate(members)]
             args.append(context.make_tuple(b, argument, read) if members is argument else read[0])
             size += CELL * len(read)
@@ -111,5 +111,5 @@ def entry_point(compiled: Any) -> Any:
         return b.zext(status.is_error, _INT32)
 
     signature = types.int32(types.voidptr, types.voidptr, types.voidptr)
-    run = intrinsic(lambda typing, memory, arguments, results: (signature, generate))
+    run: Any = intrinsic(lambda typing, memory, arguments, results: (signature, generate))
     return numba.cfunc(signature)(lambda memory, arguments, results: run(memory, arguments, results))
