@@ -1,86 +1,79 @@
 """Squared distances as |a|² + |b|² - 2 a·b, which runs at the speed of a matrix product but can cancel.
 
-Here a and b are the points less a common origin amid Y. With u the unit roundoff and N = |a|² + |b|², the
-computed expansion differs from the true squared distance by at most::
+Here a and b are the points less a common origin amid Y, scaled by the roots of any weights. With u the unit
+roundoff and N = |a|² + |b|², the computed expansion differs from the true squared distance by at most::
 
-    4 u N          from rounding a and b
-    (d + 4) u N    from the two norms
-    (d + 4) u N    from the product, as 2 |a| |b| <= N
-    4 u N          from adding them up
+    16 u N    from rounding a and b, four times each
+    d u N     from the two norms
+    d u N     from the product, as 2 |a| |b| <= N
+    5 u N     from adding them up
 
 and by what underflows, which is less than 4 d times the least normal number.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import mul
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hmlp._distances.measure import Points
 from hmlp._distances.problems import algebra_of, central_point
-from hmlp._euclidean import squares
 from hmlp._metric import Metric
 from hmlp._operands import native
 from hmlp.gkmx import engine
-from hmlp.gkmx.problem import Nearest, Operand, Problem, Store
+from hmlp.gkmx.problem import Nearest, Operand, Problem, Sink, Store
 from hmlp.ops.algebra import prepare_op
-
-# The bound grows with the dimension. Past this, in float32, it is as wide as the gaps between neighbours.
-_LONGEST_FLOAT32_PRODUCT = 8192
+from hmlp.ops.graph import Op
 
 
-class Expansion(NamedTuple):
-    """Y's side of the expansion."""
+class Expansion:
+    """The expansion about the middle of Y, with products in `dtype`."""
 
-    Y: Points
-    w: np.ndarray | None
-    origin: np.ndarray
-    dtype: np.dtype  # Of the products.
-    error: float  # The bound above, as a fraction of N.
-    halves: np.ndarray  # (1 - error) |b|² / 2 for each point of Y.
+    def __init__(self, Y: Points, w: np.ndarray | None, dtype: np.dtype) -> None:
+        self.Y, self.dtype = Y, dtype
+        self.origin = central_point(Y.array, Y.dtype)
+        self.scales = None if w is None else np.sqrt(w)
+        dimension, info = len(self.origin), np.finfo(dtype)
+        self.error = (dimension + 16) * float(info.eps)  # The bound above, as a fraction of N.
+        self.underflow = 4 * dimension * float(info.smallest_normal)
+        self._prepares: dict[np.dtype, Op] = {}
+        self.y_norms = self.norms(Y)
 
-    @staticmethod
-    def about(Y: Points, w: np.ndarray | None, result_dtype: np.dtype) -> Expansion | None:
-        """None if the products could overflow."""
-        dimension = Y.array.shape[1]
-        narrow = result_dtype.itemsize <= 4 and w is None and dimension <= _LONGEST_FLOAT32_PRODUCT
-        dtype = np.dtype(np.float32) if narrow else Y.dtype
-        origin, error = central_point(Y.array, Y.dtype), (dimension + 16) * float(np.finfo(dtype).eps)
-        norms = _norms(Y, origin, w)
-        if _may_overflow(norms, w, dtype).any():
-            return None
-        return Expansion(Y, w, origin, dtype, error, (norms * ((1 - error) / 2)).astype(dtype))
+    def operand(self, points: Points) -> Operand:
+        origin, scales, widen, narrow = self.origin, self.scales, points.dtype.type, self.dtype.type
+
+        def element(x: Any, i: Any, p: Any) -> Any:
+            return narrow(widen(x) - origin[p] if scales is None else (widen(x) - origin[p]) * scales[p])
+
+        given = native(points.array.dtype)
+        if given not in self._prepares:
+            self._prepares[given] = prepare_op(element, (given,))
+        return Operand((points.array,), self._prepares[given])
+
+    def norms(self, points: Points) -> np.ndarray:
+        norms, zero = np.empty((1, len(points)), self.dtype), np.zeros((1, len(self.origin)), self.dtype)
+        algebra = algebra_of(Metric(lambda _, b: b * b), self.dtype, self.dtype)
+        engine.run(Problem(algebra, Operand((zero,)), self.operand(points), Store((norms,))))
+        return norms[0]
+
+    def may_overflow(self, norms: np.ndarray) -> np.ndarray:
+        """Without weights, a norm is NaN only for a point whose distances are all NaN, which does no harm."""
+        limit = np.finfo(self.dtype).max / 8
+        return norms > limit if self.scales is None else ~(norms <= limit)
+
+    def run(self, X: Points, Y: Points, finish: Callable[..., Any], sink: Sink, dtype: Any = None) -> None:
+        """Gives the sink `finish(a·b, i, j)`."""
+        algebra = algebra_of(Metric(mul, opkernel=finish), self.dtype, self.dtype, dtype)
+        engine.run(Problem(algebra, self.operand(X), self.operand(Y), sink))
 
     def candidates(self, X: Points, count: int, skip: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """For each query, `count` indices into Y, and a squared distance that no other point is below."""
-        halves = self.halves
-        algebra = algebra_of(Metric(mul, opkernel=lambda v, i, j: halves[j] - v), self.dtype, self.dtype)
+        halves = self.y_norms * ((1 - self.error) / 2)
         sink = Nearest(np.empty((len(X), count), self.dtype), np.empty((len(X), count), np.int64), skip)
-        engine.run(Problem(algebra, self._operand(X, self.w), self._operand(self.Y, None), sink))
-        norms = _norms(X, self.origin, self.w).astype(np.float64)
-        underflow = 4 * len(self.origin) * float(np.finfo(self.dtype).smallest_normal)
-        bounds = 2 * sink.values[:, -1].astype(np.float64) + (1 - self.error) * norms - underflow
-        return sink.indices, np.where(_may_overflow(norms, self.w, self.dtype), 0, np.fmax(bounds, 0))
-
-    def _operand(self, points: Points, w: np.ndarray | None) -> Operand:
-        origin, widen, narrow = self.origin, points.dtype.type, self.dtype.type
-
-        def element(x: np.floating, i: int, p: int) -> np.floating:
-            return narrow(widen(x) - origin[p] if w is None else (widen(x) - origin[p]) * w[p])
-
-        return Operand((points.array,), prepare_op(element, (native(points.array.dtype),)))
-
-
-def _norms(points: Points, origin: np.ndarray, w: np.ndarray | None) -> np.ndarray:
-    norms = np.empty((1, len(points)), points.dtype)
-    algebra = algebra_of(Metric(squares(points.dtype, True, w).op2), points.dtype, points.dtype)
-    engine.run(Problem(algebra, Operand((origin[None],)), points.operand(), Store((norms,))))
-    return norms[0]
-
-
-def _may_overflow(norms: np.ndarray, w: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
-    """Without weights, a norm is NaN only for a point whose distances are all NaN, which does no harm."""
-    limit = np.finfo(dtype).max / 8
-    return norms > limit if w is None else ~(norms <= limit)
+        self.run(X, self.Y, lambda v, i, j: halves[j] - v, sink)
+        norms = self.norms(X).astype(np.float64)
+        bounds = 2 * sink.values[:, -1].astype(np.float64) + (1 - self.error) * norms - self.underflow
+        return sink.indices, np.where(self.may_overflow(norms), 0, np.fmax(bounds, 0))

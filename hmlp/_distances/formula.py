@@ -25,7 +25,9 @@ class Quadratic(NamedTuple):
 
     w: np.ndarray | None
     floor: Callable[[np.ndarray], np.ndarray]  # The least distance, before its rounding, at a given s.
-    distance: Callable[[Any], Any] | None = None  # The distance from s, if nothing else enters it.
+    distance: Callable[[Any], Any]  # The distance at a given s; for unit vectors, at a small one.
+    # Set for unit vectors: where 1 - x·y is at least this, it is the distance.
+    least_by_product: float | None = None
 
 
 class Formula(NamedTuple):
@@ -38,4 +40,3 @@ class Formula(NamedTuple):
     finite_op1: Callable[[Any, Any], Any] | None = None  # A cheaper `op1` for finite coordinates.
     quadratic: Quadratic | None = None
     descending: bool = False  # Whether a greater value means a nearer point.
-    takes_nan: bool = False  # Whether NaN stands for a missing coordinate.

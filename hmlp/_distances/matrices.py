@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from hmlp._distances import repair
 from hmlp._distances.measure import Measure
 from hmlp._distances.problems import algebra_of
 from hmlp._execute import execute
@@ -106,7 +107,9 @@ def _distances(measure: Measure, X: Array, Y: Array, shape: tuple[int, ...], out
             same_device(X=X, out=result)
 
     a, b = measure.pair(X, Y)
-    if measure.dtype is not None:
-        algebra = algebra_of(measure.ops(a, b), a.dtype, b.dtype, measure.dtype)
-    execute(measure.problem(algebra, a, b, Store(results, condensed=len(shape) == 1)))
+    sink = Store(results, condensed=len(shape) == 1)
+    if measure.dtype is None:
+        execute(measure.problem(algebra, a, b, sink))
+    elif not repair.store_by_products(measure, a, b, sink):
+        execute(measure.problem(measure.algebra(a, b), a, b, sink))
     return out if out is not None else results if is_tuple else results[0]

@@ -41,6 +41,12 @@ class Points:
     def __getitem__(self, rows: Any) -> Points:
         return Points(self.array[rows], self.dtype, self._magnitudes)
 
+    def take(self, rows: np.ndarray) -> Points:
+        """As indexing, but quicker. NumPy's `take` would first copy the whole of any other layout."""
+        if not (self.array.flags.c_contiguous and self.array.flags.aligned):
+            return self[rows]
+        return Points(self.array.take(rows, axis=0), self.dtype, self._magnitudes)
+
     def operand(self) -> Operand:
         return operand(self.array, self.dtype)
 
@@ -77,7 +83,7 @@ class Measure:
             return
         definition = _definition(metric, params)
         arrays = {
-            name: _array_parameter(name, value, X.shape[1])
+            name: _array_parameter(name, value, X)
             for name, value in params.items()
             if name in ARRAY_PARAMETERS and value is not None
         }
@@ -107,6 +113,9 @@ class Measure:
         """The cheapest ops that are right for these points."""
         return self.formula.tame if self.formula.tame and self.is_tame(a, b) else self.formula.ops
 
+    def algebra(self, a: Points, b: Points) -> Algebra:
+        return algebra_of(self.ops(a, b), a.dtype, b.dtype, self.dtype)
+
     def problem(self, algebra: Algebra, a: Points, b: Points, sink: Sink) -> Problem:
         if b.packed is not None:
             return Problem(algebra, a.operand(), b.operand()._replace(packed=b.packed), sink)
@@ -130,9 +139,7 @@ def _definition(metric: Any, params: Mapping[str, Any]) -> Callable[..., Formula
         raise TypeError(f"metric must be a name or an hmlp.Metric, not {type(metric).__name__}")
     if metric.lower() not in METRICS:
         names = sorted({definition.__name__ for definition in METRICS.values()})
-        guess = "".join(
-            f" (did you mean {name!r}?)" for name in difflib.get_close_matches(metric, METRICS, 1)
-        )
+        guess = "".join(f" (did you mean {name!r}?)" for name in difflib.get_close_matches(metric, METRICS, 1))
         raise ValueError(f"unknown metric {metric!r}{guess}; the metrics are {', '.join(names)}")
     definition = METRICS[metric.lower()]
     for name in params:
@@ -147,13 +154,11 @@ def _parameters(definition: Callable[..., Formula]) -> tuple[str, ...]:
     return tuple(inspect.signature(definition).parameters)[1:]
 
 
-def _array_parameter(name: str, value: Any, dimension: int) -> np.ndarray:
-    array = on_host(as_array(value, name, device=True))
-    shape = (dimension,) * ARRAY_PARAMETERS[name]
+def _array_parameter(name: str, value: Any, X: Array) -> np.ndarray:
+    array = on_host(as_array(value, name, device=not isinstance(X, np.ndarray)))
+    shape = (X.shape[1],) * ARRAY_PARAMETERS[name]
     if array.shape != shape:
-        raise ValueError(
-            f"{name} must have shape {shape}, to match the coordinates, but has shape {array.shape}"
-        )
+        raise ValueError(f"{name} must have shape {shape}, to match the coordinates, but has shape {array.shape}")
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not {array.dtype}")
     if not np.isfinite(array).all():

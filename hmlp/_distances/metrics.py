@@ -26,9 +26,6 @@ Definition = TypeVar("Definition", bound=Callable[..., Formula])
 
 METRICS: dict[str, Callable[..., Formula]] = {}
 
-# Below this, 1 - cos(angle) would lose over three bits to cancellation, and is taken from the chord instead.
-SMALL_COSINE_DISTANCE = 0.125
-
 
 def metric(*aliases: str) -> Callable[[Definition], Definition]:
     def register(definition: Definition) -> Definition:
@@ -83,9 +80,7 @@ def sqeuclidean(space: Space, w: Weights = None) -> Formula:
 def seuclidean(space: Space, V: Weights = None) -> Formula:
     with np.errstate(divide="ignore", over="ignore"):
         w = 1 / (embeddings.variances(space.population) if V is None else V.astype(np.float64))
-    return (
-        euclidean(space, w.astype(space.dtype)) if _fits(w, space.dtype) else _in_float64(euclidean, space, w)
-    )
+    return euclidean(space, w.astype(space.dtype)) if _fits(w, space.dtype) else _in_float64(euclidean, space, w)
 
 
 def _fits(w: np.ndarray, dtype: np.dtype) -> bool:
@@ -100,9 +95,7 @@ def _in_float64(definition: Callable[..., Formula], space: Space, *parameters: A
 
 @metric("mahal", "mah")
 def mahalanobis(space: Space, VI: Weights = None) -> Formula:
-    embed, signs = embeddings.whitening(
-        _inverse_covariance(space) if VI is None else VI, space.population[-1]
-    )
+    embed, signs = embeddings.whitening(_inverse_covariance(space) if VI is None else VI, space.population[-1])
     formula = _in_float64(euclidean, space, signs)._replace(embed=embed)
     return formula if signs is None else formula._replace(quadratic=None)
 
@@ -110,18 +103,14 @@ def mahalanobis(space: Space, VI: Weights = None) -> Formula:
 def _inverse_covariance(space: Space) -> np.ndarray:
     count = sum(map(len, space.population))
     if count <= space.dimension:
-        raise ValueError(
-            f"VI cannot be estimated from {count} points with {space.dimension} coordinates; pass it"
-        )
+        raise ValueError(f"VI cannot be estimated from {count} points with {space.dimension} coordinates; pass it")
     covariance = embeddings.covariance(space.population)
     if not np.isfinite(covariance).all():
         raise ValueError("VI cannot be estimated, because the points' covariance is not finite; pass it")
     try:
         return np.linalg.inv(covariance)
     except np.linalg.LinAlgError:
-        raise np.linalg.LinAlgError(
-            "VI cannot be estimated, because the covariance is singular; pass it"
-        ) from None
+        raise np.linalg.LinAlgError("VI cannot be estimated, because the covariance is singular; pass it") from None
 
 
 @metric()
@@ -129,10 +118,10 @@ def nan_euclidean(space: Space, squared: bool = False, missing_values: float = m
     if not isinstance(missing_values, numbers.Real):
         raise TypeError(f"missing_values must be a number, not {type(missing_values).__name__}")
     dimension, marker = space.dtype.type(space.dimension), space.dtype.type(missing_values)
-    takes_nan = math.isnan(marker)
+    marked_by_nan = math.isnan(marker)
 
     def present(x: Any, y: Any) -> Any:
-        return (x == x) & (y == y) if takes_nan else (x != marker) & (y != marker)
+        return (x == x) & (y == y) if marked_by_nan else (x != marker) & (y != marker)
 
     def ops(tame: bool) -> Metric:
         op2, _, root = squares(space.dtype, tame, None, lambda x, y: x - y if present(x, y) else 0)
@@ -149,7 +138,7 @@ def nan_euclidean(space: Space, squared: bool = False, missing_values: float = m
         return Metric(terms, opkernel=distance)
 
     limit = np.finfo(space.dtype).max / max(dimension, 1)
-    return Formula(ops(bool(squared)), None, ops(True), _tame_range(space, 2, None), takes_nan=takes_nan)
+    return Formula(ops(bool(squared)), None, ops(True), _tame_range(space, 2, None))
 
 
 @metric("cblock", "cb", "c", "manhattan", "l1")
@@ -212,21 +201,20 @@ def correlation(space: Space, w: Weights = None, centered: bool = True) -> Formu
 
 def _angular(space: Space, embed: embeddings.Embedding) -> Formula:
     """Between unit vectors, 1 - x·y is exact at right angles, and |x - y|² / 2 is exact at small ones."""
-    small, error = SMALL_COSINE_DISTANCE, (space.dimension + 8) * float(np.finfo(space.dtype).eps)
+    small = 0.125  # Below it, the first loses over three bits to cancellation.
+    error = (space.dimension + 8) * float(np.finfo(space.dtype).eps)  # The most by which the two differ.
     ops = Metric(
         lambda x, y: (x * y, (x - y) * (x - y)),
         opkernel=lambda v: v[1] / 2 if 1 - v[0] < small else min(1 - v[0], 2),
     )
     floor = lambda s: np.minimum(s / 2, np.clip(s / 2 - error, small, 2))
-    return Formula(ops, embed, quadratic=Quadratic(None, floor))
+    return Formula(ops, embed, quadratic=Quadratic(None, floor, lambda s: s / 2, small))
 
 
 @metric()
 def haversine(space: Space) -> Formula:
     if space.dimension != 2:
-        raise ValueError(
-            f"haversine takes (latitude, longitude) in radians, not {space.dimension} coordinates"
-        )
+        raise ValueError(f"haversine takes (latitude, longitude) in radians, not {space.dimension} coordinates")
 
     def angle(v: Any) -> Any:
         north, east = np.sin(v[0] / 2), np.sin(v[1] / 2)
@@ -246,9 +234,7 @@ def inner_product(space: Space, w: Weights = None) -> Formula:
 
 @metric()
 def braycurtis(space: Space, w: Weights = None) -> Formula:
-    return Formula(
-        Metric(_weighted(lambda x, y: (abs(x - y), abs(x + y)), w), opkernel=lambda v: v[0] / v[1])
-    )
+    return Formula(Metric(_weighted(lambda x, y: (abs(x - y), abs(x + y)), w), opkernel=lambda v: v[0] / v[1]))
 
 
 @metric()
@@ -266,9 +252,7 @@ def jensenshannon(space: Space) -> Formula:
         gap = abs(x - y) / max(x + y, least)  # x and y are their mean times 1 ± gap.
         return math.inf if low < 0 else high * np.log1p(gap) + (low * np.log1p(-gap) if gap < 1 else 0)
 
-    return Formula(
-        Metric(term, opkernel=lambda v: np.sqrt(max(v, 0) / 2)), embeddings.distributions(space.dtype)
-    )
+    return Formula(Metric(term, opkernel=lambda v: np.sqrt(max(v, 0) / 2)), embeddings.distributions(space.dtype))
 
 
 # Counts of coordinates. Any value but 0 is true.

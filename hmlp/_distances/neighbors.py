@@ -20,7 +20,7 @@ from hmlp.ops.graph import Algebra
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_PROBED_QUERIES = 64
+_SAMPLE = 512
 _PAIRS_THAT_SURELY_FIT = 1 << 26
 _BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
 
@@ -124,7 +124,8 @@ class Neighbors:
             for name, value in params.items()
         }
         self._searches: dict[np.dtype, Search] = {}
-        _check_points(self._search(self._points).measure, Y=self._points)
+        _check_points(metric, Y=self._points)
+        self._search(self._points)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The layout suits only this machine, so it is made again on loading.
@@ -150,8 +151,8 @@ class Neighbors:
             search = self._search(self._points)
             return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
         x, _ = point_sets(X, self._points)
+        _check_points(self._metric, X=x)
         search = self._search(x)
-        _check_points(search.measure, X=x)
         return search, search.measure.points(x), None
 
     def _search(self, X: np.ndarray) -> Search:
@@ -160,9 +161,7 @@ class Neighbors:
             Y = self._points
             measure = Measure(self._metric, self._params, X, Y, (Y,))
             # Only among bool points does the queries' dtype matter other than through the result's.
-            alike = [
-                s.Y for s in self._searches.values() if s.measure.dtype == measure.dtype and Y.dtype != bool
-            ]
+            alike = [s.Y for s in self._searches.values() if s.measure.dtype == measure.dtype and Y.dtype != bool]
             self._searches[X.dtype] = Search(measure, alike[0] if alike else _laid_out(measure, Y))
         return self._searches[X.dtype]
 
@@ -180,14 +179,14 @@ def _single_use(
     X: ArrayLike, Y: ArrayLike | None, metric: str | Metric, params: dict[str, Any]
 ) -> tuple[Search, Points, np.ndarray | None]:
     x, y = point_sets(X, Y)
+    _check_points(metric, **({"X": x} if y is x else {"X": x, "Y": y}))
     measure = Measure(metric, params, x, y, (y,))
-    _check_points(measure, **({"X": x} if y is x else {"X": x, "Y": y}))
     queries, points = measure.pair(x, y)
     return Search(measure, points), queries, np.arange(len(x), dtype=np.int64) if Y is None else None
 
 
-def _check_points(measure: Measure, **sets: np.ndarray) -> None:
-    if not measure.formula.takes_nan:
+def _check_points(metric: str | Metric, **sets: np.ndarray) -> None:
+    if not (isinstance(metric, str) and metric.lower() == "nan_euclidean"):
         for name, points in sets.items():
             refuse_nan(points, name, "drop or fill that row, or use metric='nan_euclidean'")
 
@@ -241,14 +240,16 @@ def _limits(radius: ArrayLike, count: int, dtype: np.dtype, descending: bool) ->
 
 
 def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.ndarray) -> None:
-    """Estimates the result's size from a few queries, before a search that could fill the memory."""
-    reads_index = "i" in algebra.finish.graph.inputs
-    if len(X) * len(search.Y) <= _PAIRS_THAT_SURELY_FIT or len(X) < 16 * _PROBED_QUERIES:
+    """Estimates the result's size from a sample, before a search that could fill the memory."""
+    total = len(X) * len(search.Y)
+    if total <= _PAIRS_THAT_SURELY_FIT or algebra.finish.graph.inputs.keys() & {"i", "j"}:
         return
-    rows = slice(0, _PROBED_QUERIES) if reads_index else slice(None, None, len(X) // _PROBED_QUERIES)
-    sink = Within(limits[rows].copy(), [])
-    engine.run(search.measure.problem(algebra, X[rows], search.Y, sink))
-    pairs = sum(len(values) for _, _, values in sink.found) * len(X) // len(sink.limits)
+    # Rows drawn at random, as evenly spaced ones would meet themselves far too often when X is Y.
+    rng = np.random.default_rng(0)
+    rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
+    sink = Within(limits[rows], [])
+    engine.run(search.measure.problem(algebra, X[rows], search.Y[columns], sink))
+    pairs = sum(len(values) for _, _, values in sink.found) * total // _SAMPLE**2
     hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
 
@@ -258,8 +259,6 @@ def _as_distances(search: Search, values: np.ndarray, dtype: np.dtype) -> np.nda
     if search.measure.formula.descending:
         np.negative(values, out=values)
     if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
-        raise OverflowError(
-            "metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats"
-        )
+        raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")
     with np.errstate(over="ignore"):
         return values.astype(dtype, copy=False)

@@ -49,7 +49,5 @@ def central_point(points: Array, dtype: np.dtype) -> np.ndarray:
 def centred(points: Array, origin: np.ndarray, *, along_width: bool = False) -> Operand:
     """The points less `origin`, in its dtype. With `along_width`, the points are the columns."""
     convert = origin.dtype.type
-    prepare = prepare_op(
-        lambda x, i, p: convert(x) - origin[i if along_width else p], (native(points.dtype),)
-    )
+    prepare = prepare_op(lambda x, i, p: convert(x) - origin[i if along_width else p], (native(points.dtype),))
     return Operand((points,), prepare)

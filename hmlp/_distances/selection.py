@@ -29,9 +29,10 @@ Sieve = Callable[[Points, int, Skip], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 LEAST_QUERIES = 32  # Fewer do not repay a sieve's extra passes over Y.
 LEAST_POINTS_PER_CANDIDATE = 256  # Recomputing a candidate costs about a hundred of the sieve's comparisons.
-LEAST_DIMENSION = 16  # Below it, the expansion saves less than its recomputation costs.
+LEAST_DIMENSION = 8  # Below it, the expansion saves less than its recomputation costs.
 FIRST_CHUNK = 256  # Queries, enough to show whether the sieve works on this data.
 
+_LONGEST_FLOAT32_PRODUCT = 8192  # Past it, the error bound is as wide as the gaps between neighbours.
 _CHUNK_CANDIDATES = 1 << 19
 _GATHERED_BYTES = 1 << 22
 _TOLERATED_FAILURES = 0.25  # With more, sieving first is no quicker than the direct search alone.
@@ -68,9 +69,7 @@ class Search:
             start, size = 0, FIRST_CHUNK
             while sieve is not None and start < len(X):
                 rows = slice(start, start + size)
-                failed = start + _sifted(
-                    sieve, count, X[rows], _part(skip, rows), values[rows], indices[rows]
-                )
+                failed = start + _sifted(sieve, count, X[rows], _part(skip, rows), values[rows], indices[rows])
                 if len(failed):
                     sink = Nearest(values[failed], indices[failed], _part(skip, failed))
                     engine.run(self.measure.problem(algebra, X[failed], self.Y, sink))
@@ -86,18 +85,19 @@ class Search:
     @cached_property
     def _expansion(self) -> Expansion | None:
         assert self.measure.formula.quadratic is not None and self.measure.dtype is not None
-        return Expansion.about(self.Y, self.measure.formula.quadratic.w, self.measure.dtype)
+        # Only a bound is wanted of it, so float32 serves even where the distances are summed in float64.
+        narrow = self.measure.dtype.itemsize <= 4 and self.Y.array.shape[1] <= _LONGEST_FLOAT32_PRODUCT
+        dtype = np.dtype(np.float32) if narrow else self.Y.dtype
+        expansion = Expansion(self.Y, self.measure.formula.quadratic.w, dtype)
+        return None if expansion.may_overflow(expansion.y_norms).any() else expansion
 
     def _sieve(self, X: Points, k: int, algebra: Algebra) -> tuple[Sieve | None, int]:
         """The quickest sieve for these queries, if one is worth using, and how many candidates to ask of it."""
-        formula, count = self.measure.formula, k + 3 + k // 8
-        if (
-            formula.quadratic is None
-            or len(X) < LEAST_QUERIES
-            or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE
-        ):
+        formula, dimension = self.measure.formula, X.array.shape[1]
+        count = k + 1 + k // 16 + min(3, dimension // 32)  # The error bound grows with the dimension.
+        if formula.quadratic is None or len(X) < LEAST_QUERIES or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
             return None, 0
-        if X.array.shape[1] >= LEAST_DIMENSION and self._expansion is not None:
+        if dimension >= LEAST_DIMENSION and self._expansion is not None:
             return lambda *query: self._by_expansion(algebra, *query), count
         if formula.tame is not None and self.measure.is_tame(X, self.Y):
             return lambda *query: self._by_squares(algebra.dtypes[0], *query), k + 1
@@ -123,20 +123,16 @@ class Search:
         step = max(1, _GATHERED_BYTES // (count * self.Y.array[0].nbytes))
         for start in range(0, len(X), step):
             rows = slice(start, start + step)
-            a, b = X[rows, None].operand(), self.Y[indices[rows]].operand()
+            a, b = X[rows, None].operand(), self.Y.take(indices[rows]).operand()
             engine.run(Problem(algebra, a, b, Store((distances[rows],))))
         # The direct sum, and then the distance, may each be rounded down.
         bounds *= 1 - (X.array.shape[1] + 8) * float(np.finfo(X.dtype).eps)
         info = np.finfo(distances.dtype)
-        floors = (
-            self.measure.formula.quadratic.floor(bounds) * (1 - 2 * float(info.eps)) - info.smallest_normal
-        )
+        floors = self.measure.formula.quadratic.floor(bounds) * (1 - 2 * float(info.eps)) - info.smallest_normal
         return distances[:, 0], indices, floors
 
 
-def _sifted(
-    sieve: Sieve, count: int, X: Points, skip: Skip, values: np.ndarray, indices: np.ndarray
-) -> np.ndarray:
+def _sifted(sieve: Sieve, count: int, X: Points, skip: Skip, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Writes the best candidates into `values` and `indices`, and gives the rows that are not proved."""
     with np.errstate(all="ignore"):
         distances, found, floors = sieve(X, count, skip)
