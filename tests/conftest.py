@@ -4,9 +4,11 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from hmlp.gkmx import engine, plan
+from hmlp.gkmx import choice, engine, plan
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 # Test processes share the cores, so threads that spin between calls only get in each other's way.
@@ -20,7 +22,7 @@ def as_if_large():
     @contextlib.contextmanager
     def patched():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(plan, "SHAPED_WORK", 1)
+            patch.setattr(choice, "SHAPED_WORK", 1)
             patch.setattr(plan, "PART_LENGTH", 8)
             patch.setattr(plan, "TILES_BYTES", 1)
             patch.setattr(engine, "_jobs", {})

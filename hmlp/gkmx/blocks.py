@@ -9,6 +9,7 @@ import numpy as np
 from hmlp.microkernels.cpu import Cpu, Isa
 from hmlp.microkernels.lower import cost
 from hmlp.microkernels.memory import plane_dtypes
+from hmlp.microkernels.sweep import Kernel
 from hmlp.ops.graph import Graph
 
 HEAVY = 12  # A step that costs more gains nothing from sharing loads, and only compiles slower unrolled.
@@ -51,9 +52,7 @@ def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
     unit, work = vector_lanes(isa, step, lane_dtype), cost(step)
     if work > HEAVY * len(plane_dtypes(step.dtypes)):
         return Tile(2 if work < 8 * HEAVY else 1, min(64, 2 * unit), 1)
-    temporaries = sum(
-        node.op not in _NO_REGISTER and n not in step.results for n, node in enumerate(step.nodes)
-    )
+    temporaries = sum(node.op not in _NO_REGISTER and n not in step.results for n, node in enumerate(step.nodes))
     spare = isa.registers - min(temporaries, 3) - len(plane_dtypes([lane_dtype])) - (isa.name == "sse2")
     for vectors in (4 if isa.name == "neon" else 2, 1):  # NEON has as many registers as AVX-512, but narrow.
         lanes = min(64, vectors * unit)
@@ -66,9 +65,7 @@ def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
             break
     # Unrolled further, a step with temporaries makes LLVM spill, above all if it ends in an fma.
     has_fma = any(node.op == "fma" for node in step.nodes)
-    return Tile(
-        max(rows, 1), lanes, 4 if work == 1 and isa.name != "sse2" else 2 if work <= 3 and not has_fma else 1
-    )
+    return Tile(max(rows, 1), lanes, 4 if work == 1 and isa.name != "sse2" else 2 if work <= 3 and not has_fma else 1)
 
 
 def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
@@ -81,7 +78,8 @@ def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     return Tile(height, width, shape.unroll)
 
 
-def blocks(cpu: Cpu, shape: Tile, lane_size: int, row_size: int, depth: int) -> Blocks:
+def blocks(cpu: Cpu, kernel: Kernel, depth: int) -> Blocks:
     """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
-    kc = even(depth, min(512, max(128, cpu.l1 // 2 // (shape.lanes * lane_size))), shape.unroll)
-    return Blocks(min(384, cpu.l2 // 3 // (kc * row_size)), 1024, kc)
+    fitting = cpu.l1 // 2 // (kernel.lanes * kernel.lane_dtype.itemsize)
+    kc = even(depth, min(512, max(128, fitting)), kernel.unroll)
+    return Blocks(min(384, cpu.l2 // 3 // (kc * kernel.row_dtype.itemsize)), 1024, kc)

@@ -16,7 +16,7 @@ from hmlp.microkernels import cpu, frame
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 from hmlp.packing.panels import packer
 
-_MAX_JOBS = 64
+_MAX_JOBS = 512
 _jobs: dict[Hashable, Job] = {}  # Planning takes longer than a small product does.
 
 
@@ -53,7 +53,7 @@ def _run_one(problem: Problem, k_parts: int = 1) -> None:
     job = _jobs.get(key)
     schedule = job.plan if job else plan.schedule([problem], cpu.host(), threads, settings.blocking, k_parts)
     sink = sinks.open_sink(problem, schedule, _merge)
-    arrays = arrays_of(problem, sink.arrays, schedule.kernel.lanes_along_j)
+    arrays = arrays_of(problem, sink.arrays, schedule.code.kernel.lanes_along_j)
     if job is None:
         if len(_jobs) >= _MAX_JOBS:
             _jobs.clear()
@@ -67,13 +67,9 @@ def _run_many(problems: Sequence[Problem], batches: Sequence[int]) -> None:
     settings = current()
     schedule = plan.schedule(problems, cpu.host(), settings.threads, settings.blocking, 1)
     opened = [sinks.open_sink(problem, schedule, _merge) for problem in problems]
-    along_j = schedule.kernel.lanes_along_j
-    arrays = [
-        arrays_of(problem, sink.arrays, along_j) for problem, sink in zip(problems, opened, strict=True)
-    ]
-    Job(schedule, problems, arrays, batches).run(
-        problems[0], [view for views in arrays for view in views], None
-    )
+    along_j = schedule.code.kernel.lanes_along_j
+    arrays = [arrays_of(problem, sink.arrays, along_j) for problem, sink in zip(problems, opened, strict=True)]
+    Job(schedule, problems, arrays, batches).run(problems[0], [view for views in arrays for view in views], None)
     for sink in opened:
         if sink.close:
             sink.close()
@@ -104,9 +100,7 @@ def _over_parts(problem: Problem, k_parts: int) -> Problem:
     fold, dtypes = problem.algebra.fold, problem.algebra.fold.step.graph.dtypes
     assert fold.identity is not None
     shape = (k_parts, *problem.a.arrays[0].shape[:-1], problem.b.arrays[0].shape[-2])
-    states = tuple(
-        np.full(shape, identity, dtype) for identity, dtype in zip(fold.identity, dtypes, strict=True)
-    )
+    states = tuple(np.full(shape, identity, dtype) for identity, dtype in zip(fold.identity, dtypes, strict=True))
     algebra = Algebra(fold, Op(passing("v", dtypes)), None, dtypes, True)
     return problem._replace(algebra=algebra, sink=Store(states), start=states)
 
@@ -150,9 +144,7 @@ def explain(problem: Problem) -> Plan:
     reason = next((value.reason for op in ops for value in op.values if isinstance(value, Native)), None)
     if (k_parts := plan.depth_parts(problem)) > 1 and not _is_empty(problem):
         problem = _over_parts(problem, k_parts)
-    return Plan(
-        plan.schedule([problem], cpu.host(), settings.threads, settings.blocking, k_parts), cpu.host(), reason
-    )
+    return Plan(plan.schedule([problem], cpu.host(), settings.threads, settings.blocking, k_parts), cpu.host(), reason)
 
 
 def prepack(array: np.ndarray) -> np.ndarray:

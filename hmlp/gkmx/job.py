@@ -12,9 +12,10 @@ import numpy as np
 
 from hmlp.gkmx import table
 from hmlp.gkmx.blocks import ceil_div
+from hmlp.gkmx.choice import shape_of
 from hmlp.gkmx.launch import launch
 from hmlp.gkmx.nest import nest
-from hmlp.gkmx.plan import Schedule, shape_of
+from hmlp.gkmx.plan import Schedule
 from hmlp.gkmx.problem import Nearest, Problem, Store, Weigh
 from hmlp.gkmx.progress import tracking
 from hmlp.microkernels import convert, frame, tile
@@ -26,9 +27,7 @@ from hmlp.ops.graph import Op
 from hmlp.packing.panels import packer
 
 SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the progress bar moves.
-KEPT_SCRATCH = (
-    64 << 20
-)  # Fresh pages cost more than packing into them, so this much is kept for the next call.
+KEPT_SCRATCH = 64 << 20  # Fresh pages cost more than packing into them, so this much is kept for the next call.
 _NO_BAND = 1 << 60
 _spare_scratch: list[tuple[np.ndarray, int]] = []
 
@@ -84,9 +83,10 @@ class Job:
         batches: Sequence[int],
     ) -> None:
         self.plan, self.nest = plan, nest()
-        self._code = [
-            source and compiled(source) for source in (plan.kernel, plan.fast_kernel, *plan.converters)
-        ]
+        converter = table.SIDES + table.CONVERTER
+        places = (table.SWEEP, table.FAST_SWEEP, converter, converter + table.SIDE_WORDS)
+        sources = (plan.code.kernel, plan.code.fast_kernel, *plan.code.converters)
+        self._routines = [(place, source) for place, source in zip(places, sources, strict=True) if source]
         self.total = sum(count * m * n * max(k, 1) for count, m, n, k in map(shape_of, problems))
         self._address_at: list[int] = []
         words = self._header(problems[0], arrays[0])
@@ -102,60 +102,54 @@ class Job:
         self._words = array("q", words + [0] * (8 + plan.workers * size))
 
     def _header(self, problem: Problem, arrays: Sequence[np.ndarray]) -> list[int]:
-        plan, kernel, sink = self.plan, self.plan.kernel, problem.sink
+        plan, kernel, sink = self.plan, self.plan.code.kernel, problem.sink
         words = [0] * table.ITEM_SIZES + [view.itemsize for view in arrays]
-        sweep, fast_sweep, *converters = (code.address if code else 0 for code in self._code)
         low, high = -_NO_BAND, _NO_BAND
         if isinstance(sink, Store) and (sink.band or sink.condensed):
             low, high = (max(-_NO_BAND, min(bound, _NO_BAND)) for bound in sink.band or (1, high))
         extent = sink.weights.shape[1] if isinstance(sink, Weigh) else shape_of(problem).n
-        rows_at, tiles_at, buffer_at, stage_at, scratch_bytes = plan.scratch
         values = {
             frame.BAND_LOW: low if kernel.lanes_along_j else -high,
             frame.BAND_HIGH: high if kernel.lanes_along_j else -low,
             frame.EXTENT: extent,
             table.PACKER: packer().address,
-            table.SWEEP: sweep,
-            table.FAST_SWEEP: fast_sweep,
             table.TILE_ROWS: kernel.rows,
             table.TILE_LANES: kernel.lanes,
-            table.TILE_PITCH: kernel.lanes * sum(dtype.itemsize for dtype in kernel.state),
+            table.TILE_PITCH: kernel.pitch,
             table.ROW_BLOCK: plan.blocks.rows,
             table.LANE_BLOCK: plan.blocks.lanes,
             table.DEPTH_BLOCK: plan.blocks.depth,
             table.ROW_CHUNK: plan.chunk,
-            table.LANE_ACCESS: plan.lane_access,
+            table.LANE_ACCESS: plan.code.lane_access,
             table.STREAMS: kernel.reading == "runs" and (low, high) == (-_NO_BAND, _NO_BAND),
-            table.STEP_COST: plan.step_cost,
-            table.FINISH_COST: plan.finish_cost,
-            table.BUDGET: 1 if plan.has_scalar_call else 1 << 31,
+            table.STEP_COST: plan.code.costs.step,
+            table.FINISH_COST: plan.code.costs.finish,
+            table.BUDGET: 1 if plan.code.costs.has_scalar_call else 1 << 31,
             table.NEIGHBOURS: sink.indices.shape[1] if isinstance(sink, Nearest) else 0,
-            table.HIT_ROOM: plan.hit_room,
+            table.HIT_ROOM: plan.blocks.rows * plan.blocks.lanes,
             table.AXES: problem.a.arrays[0].ndim + 1,
             table.VIEW_COUNT: len(arrays),
-            table.SCRATCH_BYTES: scratch_bytes,
-            table.ROWS_AT: rows_at,
-            table.TILES_AT: tiles_at,
-            table.BUFFER_AT: buffer_at,
-            table.STAGE_AT: stage_at,
-            table.STAGE_BYTES: plan.stage_bytes,
+            table.SCRATCH_BYTES: plan.scratch.total,
+            table.ROWS_AT: plan.scratch.rows_at,
+            table.TILES_AT: plan.scratch.tiles_at,
+            table.BUFFER_AT: plan.scratch.buffer_at,
+            table.STAGE_AT: plan.scratch.stage_at,
+            table.STAGE_BYTES: plan.scratch.stage,
         }
         for index, value in values.items():
             words[index] = value
         lane, row = (problem.b, problem.a) if kernel.lanes_along_j else (problem.a, problem.b)
         first = len(arrays) - len(lane.arrays) - len(row.arrays)
         words[table.SIDES : table.SIDES + 2 * table.SIDE_WORDS] = [
-            *(first, len(lane.arrays), kernel.lane_dtype.itemsize, converters[0]),
-            *(first + len(lane.arrays), len(row.arrays), kernel.row_dtype.itemsize, converters[1]),
+            *(first, len(lane.arrays), kernel.lane_dtype.itemsize, 0),
+            *(first + len(lane.arrays), len(row.arrays), kernel.row_dtype.itemsize, 0),
         ]
         return words
 
-    def _append_problem(
-        self, words: list[int], problem: Problem, arrays: Sequence[np.ndarray], batch: int
-    ) -> None:
+    def _append_problem(self, words: list[int], problem: Problem, arrays: Sequence[np.ndarray], batch: int) -> None:
         """An array with one axis more than the operands holds a partial result for each part."""
         plan, (_, m, n, k), batch_shape = self.plan, shape_of(problem), problem.a.arrays[0].shape[:-2]
-        extents, spans = (n, m, k) if plan.kernel.lanes_along_j else (m, n, k), plan.spans
+        extents, spans = (n, m, k) if plan.code.kernel.lanes_along_j else (m, n, k), plan.spans
         counts = [max(1, ceil_div(extent, max(span, 1))) for extent, span in zip(extents, spans, strict=True)]
         words += [words[table.TASKS], batch, *extents, *spans, *batch_shape, *reversed(counts)]
         words[table.TASKS] += math.prod(batch_shape) * math.prod(counts)
@@ -166,7 +160,7 @@ class Job:
                 outer, first, second = [], outer[0] // view.shape[2], first
             elif len(outer) > len(batch_shape):
                 over_parts[2 - plan.parts_axis] = outer.pop(0)
-            if number < words[table.SIDES + table.FIRST_VIEW] and plan.kernel.lanes_along_j:
+            if number < words[table.SIDES + table.FIRST_VIEW] and plan.code.kernel.lanes_along_j:
                 first, second = second, first
             self._address_at.append(len(words))
             words += [0, first, second, *outer, *over_parts]
@@ -176,7 +170,11 @@ class Job:
         plan, words = self.plan, self._words[:]
         for index, view in zip(self._address_at, arrays, strict=True):
             words[index] = view.ctypes.data
-        ops = _ops(problem, plan.kernel.lanes_along_j)
+        routines = []  # Held for the whole run, since the cache may drop them meanwhile.
+        for index, source in self._routines:
+            routines.append(compiled(source))
+            words[index] = routines[-1].address
+        ops = _ops(problem, plan.code.kernel.lanes_along_j)
         for slot, op in enumerate(ops):
             if op is not None and op.values:
                 words[frame.VALUES + slot] = 8 * len(words)
@@ -184,9 +182,9 @@ class Job:
         words[frame.VALUES + frame.INIT] = 8 * len(words)
         for member in problem.algebra.fold.init:
             words.frombytes(bytes(member.data).ljust(16, b"\0"))
-        scratch = _take_scratch(plan.workers * plan.scratch[-1])
+        scratch = _take_scratch(plan.workers * plan.scratch.total)
         words[table.SCRATCH], address = scratch[1], words.buffer_info()[0]
-        owner, reported = (self, words, scratch, arrays, ops), 0
+        owner, reported = (routines, words, scratch, arrays, ops), 0
         with tracking(self.total) as bar:
             while True:
                 started = time.perf_counter()

@@ -82,9 +82,7 @@ def _pack(job_at: int, me_at: int, side: int, target: int, first: int, width: in
     for offset in range(0, width, group):
         count, to = min(group, width - offset), target + offset * depth * about[table.PACKED_SIZE]
         for source in range(about[table.SOURCES]):
-            view = raw.words(
-                own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * (about[table.FIRST_VIEW] + source))
-            )
+            view = raw.words(own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * (about[table.FIRST_VIEW] + source)))
             origin = view[0] + (first + offset) * view[1] + own[frame.FIRST_P] * view[2]
             size = job[table.ITEM_SIZES + about[table.FIRST_VIEW] + source]
             into = stage + source * gap if converter else to
@@ -156,11 +154,7 @@ def _step(job_at: int, me_at: int) -> int:
     lanes, rows = min(nc, me[table.LANE_END] - lane), min(mc, me[table.ROW_END] - row)
     depth = min(job[table.DEPTH_BLOCK], all_depth - pc * job[table.DEPTH_BLOCK])
     me[table.DONE] += lanes * max(rows, 0) * max(depth, 1)
-    if (
-        rows <= 0
-        or lane + lanes - 1 - row < job[frame.BAND_LOW]
-        or lane - (row + rows - 1) > job[frame.BAND_HIGH]
-    ):
+    if rows <= 0 or lane + lanes - 1 - row < job[frame.BAND_LOW] or lane - (row + rows - 1) > job[frame.BAND_HIGH]:
         return _STEP_OVERHEAD
 
     own[frame.FIRST_P], own[frame.DEPTH] = me[table.DEPTH_BEGIN] + pc * job[table.DEPTH_BLOCK], depth
@@ -175,16 +169,10 @@ def _step(job_at: int, me_at: int) -> int:
                 first, width = lane + lanes - ragged, ragged
             if width:
                 _pack(job_at, me_at, side, scratch + side * job[table.ROWS_AT], first, width)
-    tiles = (
-        scratch
-        + job[table.TILES_AT]
-        + (ic * mc * _blocks(nc, nr) * job[table.TILE_PITCH] if passes > 1 else 0)
-    )
+    tiles = scratch + job[table.TILES_AT] + (ic * mc * _blocks(nc, nr) * job[table.TILE_PITCH] if passes > 1 else 0)
     _sweep_block(job_at, me_at, lane, lanes, row, rows, tiles)
     elements = max(lanes, nr) * max(rows, job[table.TILE_ROWS])
-    return _STEP_OVERHEAD + elements * (
-        depth * job[table.STEP_COST] + (pc == passes - 1) * job[table.FINISH_COST]
-    )
+    return _STEP_OVERHEAD + elements * (depth * job[table.STEP_COST] + (pc == passes - 1) * job[table.FINISH_COST])
 
 
 def _work(job_at: int, worker: int) -> None:

@@ -66,9 +66,7 @@ class Blocking:
         for block, tile in (("mc", "mr"), ("nc", "nr")):
             whole, part = getattr(self, block), getattr(self, tile)
             if whole and part and whole % part:
-                raise ValueError(
-                    f"{block} must be a multiple of {tile}, got {block}={whole} and {tile}={part}"
-                )
+                raise ValueError(f"{block} must be a multiple of {tile}, got {block}={whole} and {tile}={part}")
 
 
 @cache
@@ -76,9 +74,7 @@ def _cpu_quota() -> int:
     """The cores that this process's Linux control group may keep busy."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
-            quota, period = (
-                int(n) for name in files for n in Path("/sys/fs/cgroup", name).read_text().split()
-            )
+            quota, period = (int(n) for name in files for n in Path("/sys/fs/cgroup", name).read_text().split())
             if quota > 0:
                 return math.ceil(quota / period)
     return MAX_THREADS
@@ -122,9 +118,7 @@ def _applied(changes: dict[str, Any]) -> Iterator[None]:
         _local.options = outer
 
 
-def options(
-    *, threads: int | None = None, blocking: Blocking | None = None, progress: bool | None = None
-) -> Any:
+def options(*, threads: int | None = None, blocking: Blocking | None = None, progress: bool | None = None) -> Any:
     """Changes settings for the calls that this thread makes inside a ``with`` block.
 
     Parameters

@@ -31,13 +31,13 @@ class Plan:
     """
 
     def __init__(self, schedule: Schedule, cpu: Cpu, reason: str | None) -> None:
-        self._kernel, self._cpu = schedule.fast_kernel or schedule.kernel, cpu
+        self._kernel, self._cpu = schedule.code.fast_kernel or schedule.code.kernel, cpu
         kernel, (lanes, rows, depth) = self._kernel, schedule.grid
         self.vectorized, self.reason = reason is None, reason
         self.blocking = Blocking(kernel.rows, kernel.lanes, *schedule.blocks, kernel.unroll)
         self.threads = schedule.workers
         self.grid = (rows, lanes, depth) if kernel.lanes_along_j else (lanes, rows, depth)
-        self.scratch_bytes = schedule.workers * schedule.scratch[-1]
+        self.scratch_bytes = schedule.workers * schedule.scratch.total
 
     @cached_property
     def assembly(self) -> str:
@@ -45,14 +45,13 @@ class Plan:
 
     def __repr__(self) -> str:
         sizes, axis = self.blocking, "n" if self._kernel.lanes_along_j else "m"
+        grid = " x ".join(map(str, self.grid))
         return "\n".join(
             [
-                f"vectorized: yes, {self._cpu.isa.name}"
-                if self.vectorized
-                else f"vectorized: no, {self.reason}",
+                f"vectorized: yes, {self._cpu.isa.name}" if self.vectorized else f"vectorized: no, {self.reason}",
                 f"tile:       mr={sizes.mr} nr={sizes.nr} unroll={sizes.unroll}, lanes along {axis}",
                 f"blocks:     mc={sizes.mc} nc={sizes.nc} kc={sizes.kc}",
-                f"threads:    {self.threads}, on a grid of {' x '.join(map(str, self.grid))} tasks (m x n x k)",
+                f"threads:    {self.threads}, on a grid of {grid} tasks (m x n x k)",
                 f"scratch:    {self.scratch_bytes:,} bytes",
             ]
         )

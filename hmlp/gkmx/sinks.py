@@ -32,7 +32,7 @@ def _assign(out: np.ndarray, values: np.ndarray) -> None:
 
 
 def _reduce(problem: Problem, sink: Reduce, plan: Schedule, merge: Merge) -> Opened:
-    fold, kernel = problem.algebra.reduce, plan.kernel
+    fold, kernel = problem.algebra.reduce, plan.code.kernel
     assert fold is not None
     *batch, m = sink.out[0].shape
     shape = (m, kernel.lanes) if kernel.lanes_along_j else (round_up(m, kernel.lanes), 1)
@@ -54,7 +54,7 @@ def _reduce(problem: Problem, sink: Reduce, plan: Schedule, merge: Merge) -> Ope
 
 def _weigh(sink: Weigh, plan: Schedule) -> Opened:
     m, columns = sink.out.shape
-    totals = np.zeros((plan.parts, columns, round_up(m, plan.kernel.lanes))).transpose(0, 2, 1)
+    totals = np.zeros((plan.parts, columns, round_up(m, plan.code.kernel.lanes))).transpose(0, 2, 1)
 
     def close() -> None:
         with np.errstate(all="ignore"):
@@ -65,7 +65,7 @@ def _weigh(sink: Weigh, plan: Schedule) -> Opened:
 
 def _nearest(sink: Nearest, plan: Schedule) -> Opened:
     m, count = sink.values.shape
-    limits = np.full((plan.parts, m, 1), np.nan, plan.kernel.out[0])
+    limits = np.full((plan.parts, m, 1), np.nan, plan.code.kernel.out[0])
     values, indices = np.full((plan.parts, m, count), np.nan), np.full((plan.parts, m, count), 2**63 - 1)
     skip = np.broadcast_to(np.int64(-1), m) if sink.skip is None else np.require(sink.skip, np.int64, "A")
 

@@ -20,9 +20,7 @@ class Stages(NamedTuple):
 
 def passing(prefix: str, dtypes: tuple[np.dtype, ...]) -> Graph:
     """The graph that gives its inputs back."""
-    return Graph(
-        [Node("input", dtype, (), f"{prefix}{n}") for n, dtype in enumerate(dtypes)], range(len(dtypes))
-    )
+    return Graph([Node("input", dtype, (), f"{prefix}{n}") for n, dtype in enumerate(dtypes)], range(len(dtypes)))
 
 
 def _prepare(operand: Operand) -> Graph:

@@ -321,6 +321,7 @@ class Function:
 
     def text(self) -> str:
         # Without the two widths, LLVM runs 512-bit vectors as pairs of 256-bit ones on Intel CPUs.
-        attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        # Without no-builtins, it turns loops into calls of memcpy.
+        attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
         return "\n".join([*self.declarations.values(), head, *self._entry, *self._body, "ret void", "}"])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import weakref
 from functools import cache
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 from numba.core.compiler_lock import global_compiler_lock
 
 from hmlp.microkernels.cpu import Target
@@ -26,39 +29,69 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _optimized(
-    text: str, target: Target, context: llvm.ContextRef
-) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def _machine(target: Target, is_near: bool) -> llvm.TargetMachine:
+    """Near code reaches its constants in one instruction rather than two, and can reach nothing else."""
     _initialize()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, jit=True, codemodel="small", reloc="pic"
+    model = {"codemodel": "small", "reloc": "pic"} if is_near else {}
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True, **model
     )
-    module = llvm.parse_assembly(text, context)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+
+
+def _optimized(function: Function, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(function.text(), llvm.create_context())  # A context never frees its constants.
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised and unrolled as it should be.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
     tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    return module, machine
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    NewPassManager._dispose(manager)  # llvmlite inherits this too late to call it, and so leaks the passes.
+    manager.detach()
+    return module
 
 
+def _outside_symbols(elf: bytes, function: Function) -> set[str]:
+    """What an object file needs from elsewhere: LLVM may turn an instruction into a library call."""
+    file = llvm.ObjectFileRef.from_data(elf)
+    names = next(section.data() for section in file.sections() if section.name() == b".strtab").decode()
+    return {name for name in names.split("\0") if name.isidentifier()} - {function.name}
+
+
+def _suits_near_code(target: Target) -> bool:
+    return target.triple.startswith("x86_64") and "linux" in target.triple
+
+
+@global_compiler_lock
 def assembly(function: Function, target: Target) -> str:
-    with global_compiler_lock:
-        module, machine = _optimized(function.text(), target, llvm.create_context())
-        return machine.emit_assembly(module)
+    machine = _machine(target, _suits_near_code(target))
+    return machine.emit_assembly(_optimized(function, machine))
+
+
+@global_compiler_lock
+def _load(function: Function, target: Target) -> tuple[llvm.ExecutionEngine, int]:
+    is_near = _suits_near_code(target)
+    machine = _machine(target, is_near)
+    code = machine.emit_object(_optimized(function, machine))
+    if code.startswith(b"\x7fELF") and (needed := _outside_symbols(code, function)):
+        if missing := [name for name in needed if not hasattr(ctypes.CDLL(None), name)]:
+            raise RuntimeError(f"the generated code needs {missing}, which this process does not have")
+        machine = _machine(target, False)
+        code = machine.emit_object(_optimized(function, machine))
+    # An engine owns its machine. llvmlite's memory manager keeps code and constants near each other.
+    empty = llvm.parse_assembly("", llvm.create_context())
+    engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=is_near or None)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, engine.get_function_address(function.name)
 
 
 class Compiled:
     """Machine code at `address`, which stays valid for as long as this object lives."""
 
     def __init__(self, function: Function, target: Target) -> None:
-        with global_compiler_lock:
-            # An engine owns its machine, and a context never frees its constants: share neither.
-            module, machine = _optimized(function.text(), target, llvm.create_context())
-            # This memory manager keeps code and constants together, which the small code model needs.
-            self._engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
-            self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address(function.name)
+        engine, self.address = _load(function, target)
+        weakref.finalize(self, global_compiler_lock(engine.close)).atexit = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +10,15 @@ import numpy as np
 from hmlp.microkernels import frame
 from hmlp.microkernels.ir import I32, I64, POINTER, Function, Value
 from hmlp.microkernels.lower import Planes, Scope, cost
-from hmlp.microkernels.memory import load_members, store_members
+from hmlp.microkernels.memory import load_members
 from hmlp.ops.graph import Graph
 
-_WORTH_INTERLEAVING = range(16, 120)  # Costs of an `opkernel`: a long chain, yet quick to compile many times.
-_CHAINS = 6  # Enough to hide an instruction's latency, and few enough for the registers.
+_WORTH_INTERLEAVING = range(16, 120)  # Costs of a row: a long chain, yet quick to compile many times.
+_CHAINS = 8  # Vectors in flight: enough to hide the latency of exp.
+
+# Terms that are added in float32 before their sum moves to float64. The error of such a sum stays under
+# 1e-6 of its magnitudes even when all the terms are equal.
+FLOAT32_RUN = 24
 
 
 class Kernel(NamedTuple):
@@ -39,6 +42,11 @@ class Kernel(NamedTuple):
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
+
+    @property
+    def pitch(self) -> int:
+        """Bytes in one row of a tile."""
+        return self.lanes * sum(dtype.itemsize for dtype in self.state)
 
 
 class View(NamedTuple):
@@ -75,8 +83,11 @@ class Sweep:
         self.first_p, self.depth = self.word(frame.FIRST_P), self.word(frame.DEPTH)
         self.lane_step = self.word(frame.LANE_STEP)
         self.live = code.vector(range(kernel.lanes), I32) < self.lanes.cast(I32)
-        self.pitch = kernel.lanes * sum(dtype.itemsize for dtype in kernel.state)  # Bytes in a tile's row.
-        self.tile = code.buffer(kernel.rows * self.pitch)  # The temporary that epilogues read.
+        self.pitch = kernel.pitch
+        # A sum along j takes several tiles at a time, so that its loop is long and its state moves seldom.
+        tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.epilogue in ("FoldRows", "Weigh") else 1
+        self.window_rows = tiles * kernel.rows
+        self.window = code.buffer(self.window_rows * self.pitch)  # The temporary that epilogues read.
 
     def word(self, index: int, dtype: np.dtype = I64) -> Value:
         return word(self.frame, index, dtype)
@@ -107,27 +118,24 @@ class Sweep:
         self._finish = self.scope(self.kernel.finish, frame.FINISH).given(inputs, consecutive=name)
 
     def _evaluate(self, first: Value, n: Value) -> Sequence[Planes]:
-        state = load_members(self.tile + n * self.pitch, self.kernel.state, self.kernel.lanes)
+        state = load_members(self.window + n * self.pitch, self.kernel.state, self.kernel.lanes)
         index = {"i" if self.kernel.lanes_along_j else "j": (first + n,)}
         return self._finish.given(index | named("v", state)).results
 
-    @contextmanager
     def finished_rows(self, first: Value, rows: Value) -> Iterator[tuple[Value, Sequence[Planes]]]:
-        """A loop over the temporary tile, which begins at row `first`: each row and its `opkernel`."""
-        code, kernel, dtypes = self.code, self.kernel, self.kernel.finish.dtypes
-        together = 1
-        if cost(kernel.finish) in _WORTH_INTERLEAVING:
-            most = _CHAINS * kernel.vector // kernel.lanes
-            together = max(n for n in range(1, most + 1) if kernel.rows % n == 0)
-        if together > 1:
-            pitch = kernel.lanes * sum(dtype.itemsize for dtype in dtypes)
-            values = code.buffer(kernel.rows * pitch)
-            with code.loop(0, rows, together) as n:
-                for offset in code.interleaved(together):
-                    results = self._evaluate(first, (n + offset).intrinsic("smin", rows - 1))
-                    store_members(values + (n + offset) * pitch, results, kernel.lanes)
-        with code.loop(0, rows) as n:
-            if together > 1:
-                yield first + n, load_members(values + n * pitch, dtypes, kernel.lanes)
-            else:
-                yield first + n, self._evaluate(first, n)
+        """A loop over the window, which begins at row `first`: each row, in order, and its `opkernel`.
+
+        Costly rows are taken several at a time, so the caller's body may be written more than once.
+        """
+        code, kernel, together = self.code, self.kernel, 1
+        row_cost = cost(kernel.finish) + (cost(kernel.reduce) if kernel.reduce else 0)
+        if self.window_rows > kernel.rows and row_cost in _WORTH_INTERLEAVING:
+            together = max(1, min(4, _CHAINS * kernel.vector // kernel.lanes))
+        done = code.constant(0, I64)
+        for count in sorted({together, 1}, reverse=True):
+            end = rows - rows % count
+            with code.loop(done, end, count) as n:
+                values = [self._evaluate(first, n + offset) for offset in code.interleaved(count)]
+                for offset, results in enumerate(values):
+                    yield first + n + offset, results
+            done = end
