@@ -59,12 +59,10 @@ def gaussian_sum() -> Race:
         return gkrm(opN, opT, X, Y, op2=lambda x, y: (x - y) ** 2, opkernel=kernel)
 
     def theirs(rows: slice = slice(None)) -> np.ndarray:
-        kernel = (-Pm(np.float32([gamma])) * Vi(X[rows]).sqdist(Vj(Y))).exp()
+        kernel = (-Pm(np.array([gamma], np.float32)) * Vi(X[rows]).sqdist(Vj(Y))).exp()
         return (kernel * Vj(w[:, None])).sum(axis=1, backend="CPU")[:, 0]
 
-    return Race(
-        ours, [Peer("PyKeOps", theirs, 10, close(1e-5), slow=True, warm_up=partial(theirs, slice(16)))]
-    )
+    return Race(ours, [Peer("PyKeOps", theirs, 10, close(1e-5), slow=True, warm_up=partial(theirs, slice(16)))])
 
 
 def two_threads(**ops: Any) -> Race:
@@ -74,9 +72,7 @@ def two_threads(**ops: Any) -> Race:
         with hmlp.options(threads=2):
             return gkmm(opN, opN, A, B, **ops)
 
-    return Race(
-        on_two, [Peer("one thread", lambda: gkmm(opN, opN, A, B, **ops), 1.8, equal, threads=1)], 2000**3
-    )
+    return Race(on_two, [Peer("one thread", lambda: gkmm(opN, opN, A, B, **ops), 1.8, equal, threads=1)], 2000**3)
 
 
 def new_op() -> Quantity:

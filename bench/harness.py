@@ -37,9 +37,7 @@ import hmlp
 from bench.peak import peak
 from hmlp.microkernels.cpu import host
 
-Comparison = Callable[
-    [Any, Any], Any
-]  # Takes our result and a peer's. Raises, or gives False, if they differ.
+Comparison = Callable[[Any, Any], Any]  # Takes our result and a peer's. Raises, or gives False, if they differ.
 
 PAUSE = 0.12  # Seconds. OpenBLAS's and OpenMP's idle threads spin for up to about 0.1 s before they sleep.
 TURN = 0.1  # Seconds. A contestant repeats a quick call for this long, so that it runs warm.
@@ -129,9 +127,7 @@ def measure(set_up: Callable[[], Row | AbstractContextManager[Row]], threads: in
 def in_fresh_process(source: str, **environment: str) -> str:
     """What Python source prints when a new interpreter runs it: for start-up times and peak memory."""
     command = [sys.executable, "-c", source]
-    return subprocess.run(
-        command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+    return subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def peak_megabytes(set_up: str, call: str) -> float:
@@ -161,14 +157,11 @@ def machine(threads: int) -> dict[str, Any]:
         "isa": host().isa.name,
         "threads": threads,
         "system": f"{platform.system()} {platform.machine()}",
-        "versions": {"python": platform.python_version()}
-        | {p: installed[p] for p in PACKAGES if p in installed},
+        "versions": {"python": platform.python_version()} | {p: installed[p] for p in PACKAGES if p in installed},
     }
 
 
-def _figure(
-    label: str, value: float, unit: str, at_least: float | None, at_most: float | None
-) -> dict[str, Any]:
+def _figure(label: str, value: float, unit: str, at_least: float | None, at_most: float | None) -> dict[str, Any]:
     met = None
     if at_least is not None or at_most is not None:
         met = bool((at_least is None or value >= at_least) and (at_most is None or value <= at_most))

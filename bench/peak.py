@@ -37,10 +37,18 @@ def _square_added(x: Value, v: Value) -> Value:
     return x.fma(x, v)
 
 
-MIXES: dict[str, Callable[[Value, Value, Value], Value]] = {
+def _argmin(v: Value, arg: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """b's bits stand in for the index."""
+    term = a + b
+    return _least(term, v), (term < v).select(b, arg)
+
+
+# Each takes the accumulators of one element, then a and b, and gives the new accumulators.
+MIXES: dict[str, Callable[..., Any]] = {
     "fma": lambda v, a, b: a.fma(b, v),
     "mul+add": lambda v, a, b: v + a * b,
     "add+min": lambda v, a, b: _least(a + b, v),
+    "add+argmin": _argmin,
     "mul+max": lambda v, a, b: _greatest(a * b, v),
     "max+min": lambda v, a, b: _least(_greatest(a, b), v),
     "and+or": lambda v, a, b: v | (a & b),
@@ -62,13 +70,15 @@ def loop(mix: str, dtype: np.dtype) -> Function:
     width = host().isa.vector_bytes
     code = Function("spin", (POINTER, I64))
     data, iterations = code.arguments
-    a, b, *chains = (
-        Variable((data + n * width).load(dtype, width // dtype.itemsize)) for n in range(CHAINS + 2)
-    )
+    a, b, *chains = (Variable((data + n * width).load(dtype, width // dtype.itemsize)) for n in range(CHAINS + 2))
+    members = MIXES[mix].__code__.co_argcount - 2
+    states = [chains[first : first + members] for first in range(0, CHAINS, members)]
     with code.loop(0, iterations):
-        for v in chains * UNROLL:
+        for state in states * members * UNROLL:
             a.set(_opaque(a.get()))
-            v.set(_opaque(MIXES[mix](v.get(), a.get(), b.get())))
+            new = MIXES[mix](*(v.get() for v in state), a.get(), b.get())
+            for v, value in zip(state, new if members > 1 else [new], strict=True):
+                v.set(_opaque(value))
     for n, v in enumerate(chains, 2):
         (data + n * width).store(v.get())
     return code

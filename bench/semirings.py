@@ -20,7 +20,6 @@ SEMIRINGS = {
     "max_times": (np.maximum, np.multiply, "mul+max"),
     "min_max": (np.minimum, np.maximum, "max+min"),
     "max_min": (np.maximum, np.minimum, "max+min"),
-    "or_and": (np.logical_or, np.logical_and, "and+or"),
     "log": (np.logaddexp, np.add, "fma"),
 }
 SAMPLE = slice(None, None, 397)  # The rows on which a large result is checked.
@@ -30,8 +29,6 @@ def random(dtype: Any, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     if np.dtype(dtype).kind == "f":
         return [rng.random(shape, dtype) for shape in shapes]
-    if dtype == "bool":
-        return [rng.random(shape) < 0.02 for shape in shapes]  # About half of the result is then true.
     return [rng.integers(0, 1000, shape, dtype) for shape in shapes]
 
 
@@ -45,7 +42,7 @@ def against_limit(semiring: str, dtype: str, n: int = 2000) -> Race:
     return Race(
         lambda: hmlp.matmul(A, B, semiring),
         terms=n**3,
-        mix=(SEMIRINGS[semiring][2], "uint8" if dtype == "bool" else dtype),
+        mix=(SEMIRINGS[semiring][2], dtype),
         limit_target=0.9,
         check=lambda C: close()(C[SAMPLE], broadcast(A[SAMPLE], B, semiring)),
     )
@@ -54,9 +51,7 @@ def against_limit(semiring: str, dtype: str, n: int = 2000) -> Race:
 def paths(return_predecessors: bool, target: float, n: int = 2000) -> Race:
     (W,) = random("float64", (n, n))
     W += 0.001  # SciPy takes a dense weight near 0 for a missing edge.
-    peer = Peer(
-        "SciPy", lambda: floyd_warshall(W, return_predecessors=return_predecessors), target, slow=True
-    )
+    peer = Peer("SciPy", lambda: floyd_warshall(W, return_predecessors=return_predecessors), target, slow=True)
     return Race(lambda: hmlp.shortest_paths(W, return_predecessors=return_predecessors), [peer], n**3)
 
 
@@ -69,7 +64,7 @@ def with_arg(n: int = 1000) -> Race:
         equal(ours, tuple(np.reshape(flat, (n, n)) for flat in theirs))
 
     peer = Peer("tropical-gemm", lambda: minplus_matmul_with_argmax(A, B), 2, same)
-    return Race(lambda: hmlp.matmul(A, B, "min_plus", return_arg=True), [peer], n**3)
+    return Race(lambda: hmlp.matmul(A, B, "min_plus", return_arg=True), [peer], n**3, ("add+argmin", "float32"))
 
 
 def integer_product(n: int = 1000) -> Race:
@@ -89,6 +84,12 @@ def integer_min_plus(missing: float, n: int = 2000) -> Race:
 
     peer = Peer("OpenBLAS's float32 add/mul", lambda: F @ G, 0.6, compare=None)
     return Race(lambda: hmlp.matmul(A, B, "min_plus"), [peer], n**3, ("add+min", "int32"), check=check)
+
+
+def reachability(n: int = 2000) -> Race:
+    A, B = (x < 0.02 for x in random("float32", (n, n), (n, n)))  # About half of the result is then true.
+    peer = Peer("OpenBLAS on float32 copies", lambda: A.astype(np.float32) @ B.astype(np.float32) > 0, compare=equal)
+    return Race(lambda: hmlp.matmul(A, B, "or_and"), [peer], n**3)
 
 
 def log(spread: float, target: float | None, n: int = 300) -> Race:
@@ -137,6 +138,7 @@ ROWS: Rows = {
     "plus_times int32 n=1000": integer_product,
     "min_plus int32 n=2000": partial(integer_min_plus, 0),
     "min_plus int32 n=2000, most edges missing": partial(integer_min_plus, 0.98),
+    "or_and bool n=2000": reachability,
     "log float64 n=300": partial(log, 20, 50),
     "log float64 n=300, entries thousands apart": partial(log, 100_000, None),
     "batch of 10000 max_plus float32 32x32x32": batch,
@@ -145,8 +147,6 @@ ROWS: Rows = {
     "one 8x8x8 call, named semiring": partial(tiny, True),
     "one 8x8x8 call, lambdas": partial(tiny, False),
     **{
-        f"limit of {name} {dtype} n=2000": partial(against_limit, name, dtype)
-        for name in SEMIRINGS
-        for dtype in (["bool"] if name == "or_and" else FLOATS)
+        f"limit of {name} {dtype} n=2000": partial(against_limit, name, dtype) for name in SEMIRINGS for dtype in FLOATS
     },
 }

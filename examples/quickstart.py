@@ -41,9 +41,7 @@ def kernel_sum() -> None:
 
     np.testing.assert_allclose(votes, rbf_kernel(X, known, gamma=gamma) @ w, rtol=1e-9)
     print(f"Digits: all {len(votes)} Gaussian kernel sums agree with scikit-learn.")
-    print(
-        f"  Their signs tell a 3 from the other digits in {np.mean((votes > 0) == truth):.1%} of the images."
-    )
+    print(f"  Their signs tell a 3 from the other digits in {np.mean((votes > 0) == truth):.1%} of the images.")
 
 
 if __name__ == "__main__":

@@ -35,8 +35,7 @@ def is_list_batch(A: Any, B: Any) -> bool:
         isinstance(A, list)
         and isinstance(B, list)
         and all(
-            (isinstance(member, np.ndarray) or hasattr(member, "__cuda_array_interface__"))
-            and member.ndim == 2
+            (isinstance(member, np.ndarray) or hasattr(member, "__cuda_array_interface__")) and member.ndim == 2
             for member in A + B
         )
     )
@@ -76,11 +75,11 @@ def check_product(
         members = out if isinstance(out, tuple) else (out,)
         outs = tuple(check_out(member, shape, None, name="out" + index) for member in members)
         for member in outs:
-            as_array(member, "out" + index, device=device)
-            same_device(A=a, B=b, out=member)
+            if type(member) is not np.ndarray or type(a) is not np.ndarray:
+                same_device(A=a, out=as_array(member, "out" + index, device=device))
         if len(outs) > 1:
             check_disjoint(outs)
-    elif type(a) is not np.ndarray or type(b) is not np.ndarray:
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
         same_device(A=a, B=b)
     return Product(
         a,
@@ -94,9 +93,7 @@ def check_product(
     )
 
 
-def check_list(
-    trans_a: str, trans_b: str, A: list, B: list, out: Any, *, reduces: bool, device: bool
-) -> list[Product]:
+def check_list(trans_a: str, trans_b: str, A: list, B: list, out: Any, *, reduces: bool, device: bool) -> list[Product]:
     trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
     if len(A) != len(B):
         raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")

@@ -12,7 +12,7 @@ from hmlp._arguments import Product, returned
 from hmlp._operands import Array, allocate, detached, same_device
 from hmlp._rewrite import placed, renamed
 from hmlp.gkmx import engine
-from hmlp.gkmx.problem import Nearest, Operand, Problem, Reduce, Shortcut, Store, Weigh, Within
+from hmlp.gkmx.problem import Nearest, Operand, Problem, Reduce, Shortcut, Store, Weigh
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 
 Runner = Callable[[Problem], None]
@@ -32,53 +32,54 @@ class Recipe(NamedTuple):
 
 def execute(problem: Problem) -> None:
     """Runs a problem whose sink may overlap what it reads."""
-    if not isinstance(problem.sink, Within):
-        written = _written(problem)
+    for out in _written(problem):
         for array in (*problem.a.arrays, *problem.b.arrays):
-            if type(array) is not np.ndarray or type(written[0]) is not np.ndarray:
-                same_device(**{"an operand": array, "out": written[0]})
+            if type(array) is not np.ndarray or type(out) is not np.ndarray:
+                same_device(**{"an operand": array, "out": out})
     dispatch(unaliased(problem))
 
 
-def dispatch(problem: Problem) -> None:
-    """Runs a problem that lies on one device and whose sink overlaps nothing."""
-    if isinstance(problem.a.arrays[0], np.ndarray):
-        engine.run(problem)
-    else:
+def dispatch(*problems: Problem) -> None:
+    """Runs problems with one algebra, on one device, whose sinks overlap nothing. A GPU takes only one."""
+    if not isinstance(problems[0].a.arrays[0], np.ndarray):
         from hmlp import cuda
 
-        cuda.run(problem)
+        return cuda.run(*problems)
+    for array in _captured(problems[0]):
+        if not isinstance(array, np.ndarray):
+            raise TypeError("an op reads a device array, but the operands are on the host; move one of them")
+    engine.run(*problems)
 
 
 def unaliased(problem: Problem) -> Problem:
     """The problem with copies of all that its sink may overlap, captured arrays included."""
-    algebra, a, b, sink, start, shortcut = problem[:6]
+    algebra, a, b, sink, start, shortcut = problem
     written = _written(problem)
+    read = [*a.arrays, *b.arrays, *_captured(problem)]
+    if start is not None:  # An output may be its own start, element for element.
+        read += [x for x in start if not any(x is out for out in written)]
+    if isinstance(sink, Weigh):
+        read.append(sink.weights)
+    copies = {id(x): copy for x in read if (copy := detached(x, written)) is not x}
+    if not copies:
+        return problem
+
+    def safe(values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(copies.get(id(value), value) for value in values)
 
     def op(old: Any) -> Any:
-        if old is None or not old.values:
-            return old
-        return old._replace(values=tuple(_detached_value(value, written) for value in old.values))
+        return old and old._replace(values=safe(old.values))
 
     def fold(old: Any) -> Fold:
-        return old and old._replace(step=op(old.step), merge=op(old.merge))
+        return old and old._replace(step=op(old.step))
 
-    def operand(old: Operand) -> Operand:
-        return old._replace(arrays=tuple(detached(x, written) for x in old.arrays), prepare=op(old.prepare))
-
-    if isinstance(sink, Weigh):
-        sink = sink._replace(weights=detached(sink.weights, written))
-    if start is not None:
-        start = tuple(x if any(x is out for out in written) else detached(x, written) for x in start)
-    return problem._replace(
-        algebra=algebra._replace(
-            fold=fold(algebra.fold), finish=op(algebra.finish), reduce=fold(algebra.reduce)
-        ),
-        a=operand(a),
-        b=operand(b),
-        sink=sink,
-        start=start,
-        shortcut=shortcut and Shortcut(op(shortcut.step), op(shortcut.hazard)),
+    return Problem(
+        algebra._replace(fold=fold(algebra.fold), finish=op(algebra.finish), reduce=fold(algebra.reduce)),
+        a._replace(arrays=safe(a.arrays), prepare=op(a.prepare)),
+        b._replace(arrays=safe(b.arrays), prepare=op(b.prepare)),
+        sink._replace(weights=safe((sink.weights,))[0]) if isinstance(sink, Weigh) else sink,
+        start and safe(start),
+        shortcut and shortcut._replace(step=op(shortcut.step)),
     )
 
 
@@ -138,7 +139,7 @@ def evaluate_list(
                 (run or dispatch)(problems[q]._replace(algebra=starting_at(q)))
         else:
             algebra = starting_at(members[0])
-            engine.run(*(problems[q]._replace(algebra=algebra) for q in members))
+            dispatch(*(problems[q]._replace(algebra=algebra) for q in members))
 
     for product, arrays in zip(products, results, strict=True):
         for out, array in zip(product.outs or (), arrays, strict=False):
@@ -161,8 +162,14 @@ def _written(problem: Problem) -> tuple[Array, ...]:
     return (sink.values, sink.indices) if isinstance(sink, Nearest) else ()
 
 
-def _detached_value(value: Any, written: tuple[Array, ...]) -> Any:
-    return value if isinstance(value, np.generic | Native) else detached(value, written)
+def _captured(problem: Problem) -> list[Array]:
+    """The arrays that the ops read. An op that could not be traced holds copies of its own."""
+    algebra, a, b, _, _, shortcut = problem
+    values = algebra.fold.step.values + algebra.finish.values
+    for op in (algebra.reduce and algebra.reduce.step, a.prepare, b.prepare, shortcut and shortcut.step):
+        if op:
+            values += op.values
+    return [value for value in values if not isinstance(value, (np.generic, Native))]
 
 
 def _with_unit_axes(arrays: tuple[Array, ...], shape: tuple[int, ...]) -> tuple[Array, ...]:

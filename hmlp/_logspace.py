@@ -15,7 +15,7 @@ import numpy as np
 
 from hmlp._arguments import Product
 from hmlp._execute import Recipe, Runner, dispatch, execute, unaliased
-from hmlp._operands import Array, allocate
+from hmlp._operands import Array, allocate, native
 from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Op
@@ -49,8 +49,8 @@ def recipe(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Reci
         init_v=(kind(-np.inf), kind(0)),
         dtype=result if dtype is None else dtype,
     )
-    conversions = [None if source == lane else prepare_op(lambda x: kind(x), (source,)) for source in (a, b)]
-    return Recipe(algebra, None, *conversions)
+    cast_a, cast_b = (None if t == lane else prepare_op(lambda x: kind(x), (t,)) for t in (a, b))
+    return Recipe(algebra, None, cast_a, cast_b)
 
 
 def runner(product: Product) -> Runner | None:
@@ -72,7 +72,8 @@ def _run(exact: Problem) -> None:
 
 def _shifted(exact: Problem) -> Problem:
     """The problem as an ordinary product, which stores NaN where it cannot vouch for an entry."""
-    (a,), (b,), lane = exact.a.arrays, exact.b.arrays, exact.algebra.fold.init[0].dtype
+    (a,), (b,) = exact.a.arrays, exact.b.arrays
+    lane: np.dtype = exact.algebra.fold.step.graph.dtypes[0]
     kind, info = lane.type, np.finfo(lane)
     # Factors are scaled to lie between `floor` and `scale`: products are normal, and 2**32 of them add up.
     floor, scale = 2.0 ** (info.minexp // 2), 2.0 ** ((info.maxexp - 32) // 2 - 1)
@@ -87,7 +88,7 @@ def _shifted(exact: Problem) -> Problem:
             x = kind(x)
             return kind(0) if x == -np.inf else np.exp(np.maximum(x - shift[batch, i], lowest)) * scale
 
-        return prepare_op(factor, (array.dtype.newbyteorder("="),)), shift
+        return prepare_op(factor, (native(array.dtype),)), shift
 
     (factor_a, r), (factor_b, s) = factors(a), factors(b)
 
@@ -114,11 +115,7 @@ def _redo_marked(exact: Problem) -> None:
             a_band = exact.a._replace(arrays=(a_rows[band],))
             for columns in _pieces(np.flatnonzero(np.isnan(result[band]).any(axis=0)), width):
                 block = allocate((len(band), len(columns)), out.dtype, like=out)
-                dispatch(
-                    exact._replace(
-                        a=a_band, b=exact.b._replace(arrays=(b_rows[columns],)), sink=Store((block,))
-                    )
-                )
+                dispatch(exact._replace(a=a_band, b=exact.b._replace(arrays=(b_rows[columns],)), sink=Store((block,))))
                 result[band[:, None], columns] = block
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 Array = Any  # A numpy.ndarray or, where a function runs on a GPU, a cupy.ndarray.
 
-_DTYPES = frozenset(np.dtype(code).newbyteorder(order) for code in "?bBhHiIqQefdFD" for order in "<>")
+_DTYPES = frozenset(np.dtype(order + code) for code in "?bBhHiIqQefdFD" for order in "<>")
 _PLAIN_MEMBERS = (float, int, complex, np.generic, str, bytes, type(None))
 _MAX_AXES = 64  # NumPy's limit.
 
@@ -65,12 +65,12 @@ def is_sparse(x: Any) -> bool:
 
 def same_device(**arrays: Array) -> None:
     """Refuses gated arrays, given by their arguments' names, that lie on different devices. Skips None."""
+    if all(array is None or type(array) is np.ndarray for array in arrays.values()):
+        return
     places = {name: _place(array) for name, array in arrays.items() if array is not None}
     if len(set(places.values())) > 1:
         found = ", ".join(f"{name} is on {place}" for name, place in places.items())
-        raise ValueError(
-            f"the arrays must be on one device, but {found}; move them with cupy.asarray or cupy.asnumpy"
-        )
+        raise ValueError(f"the arrays must be on one device, but {found}; move them with cupy.asarray or cupy.asnumpy")
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out") -> Array:
@@ -94,7 +94,7 @@ def check_disjoint(outs: Iterable[Array]) -> None:
     reaching: list[tuple[int, Array]] = []
     for (low, high), out in sorted(((_bounds(out), out) for out in outs), key=lambda item: item[0]):
         reaching = [(end, other) for end, other in reaching if end > low]
-        if any(np.shares_memory(out, other) for _, other in reaching):
+        if any(type(other) is type(out) and np.shares_memory(out, other) for _, other in reaching):
             raise ValueError("two of the arrays in out overlap; each result needs memory of its own")
         reaching.append((high, out))
 
@@ -119,22 +119,23 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
 
 def may_overlap(x: Array, y: Array) -> bool:
     """False only if the arrays certainly have no byte in common."""
-    if isinstance(x, np.ndarray) != isinstance(y, np.ndarray):
-        return False
-    if isinstance(x, np.ndarray):
-        return np.may_share_memory(x, y, _OVERLAP_EFFORT)  # type: ignore[arg-type]
-    return bool(np.may_share_memory(x, y))
+    if not isinstance(x, np.ndarray):
+        return not isinstance(y, np.ndarray) and bool(np.may_share_memory(x, y))
+    return isinstance(y, np.ndarray) and np.may_share_memory(x, y, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
 def detached(array: Array, outs: Iterable[Array]) -> Array:
     """`array`, or a copy if writing to `outs` might change it. Broadcast axes stay broadcast."""
     for out in outs:
         if may_overlap(array, out):
-            if 0 not in array.strides:
-                return array.copy(order="K")
-            distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-            return np.broadcast_to(distinct.copy(order="K"), array.shape)
+            copy = distinct(array, array.ndim).copy(order="K")
+            return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
     return array
+
+
+def distinct(array: Array, axes: int) -> Array:
+    """A view in which each of the first `axes` axes that is broadcast has length 1."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides[:axes]), ...)]
 
 
 def _place(array: Array) -> str:
@@ -167,7 +168,7 @@ def _device_type(x: Any, name: str) -> int:
     if hasattr(x, "__dlpack_device__"):
         try:
             return int(x.__dlpack_device__()[0])
-        except (BufferError, RuntimeError, ValueError) as error:
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"{name} has no memory that can be read: {error}") from error
     return _CUDA_DEVICES[0] if hasattr(x, "__cuda_array_interface__") else _HOST_DEVICES[0]
 
@@ -199,9 +200,7 @@ def _converted(x: Any, name: str, device: bool) -> Array:
 def _refuse_unfaithful(x: Any, name: str) -> None:
     """Refuses what `numpy.asarray` would misread, compute or quietly fetch from a device."""
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
-        raise TypeError(
-            f"{name} is masked, and the mask would be ignored; choose a value with .filled(value)"
-        )
+        raise TypeError(f"{name} is masked, and the mask would be ignored; choose a value with .filled(value)")
     if isinstance(x, np.ndarray):
         return
     torch = sys.modules.get("torch")

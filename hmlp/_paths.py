@@ -66,6 +66,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     np.fill_diagonal(distances, np.minimum(distances.diagonal(), 0))
     with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
         _close(distances, BLOCKS)
+        np.fill_diagonal(distances, 0)  # Rounding on a cycle of weight zero may have left a little less.
         return (distances, predecessors(distances, edges)) if return_predecessors else distances
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from hmlp import _strassen
 from hmlp._arguments import Product, check_list, check_product, check_types, is_list_batch, opC, opN, opT
 from hmlp._execute import Recipe, Runner, evaluate, evaluate_list, execute, pose
 from hmlp._operands import native
@@ -97,10 +98,7 @@ def gkmm(
            [3, 2, 0]])
     """
     ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
-    run = None
-    if strassen:
-        from hmlp._strassen import run
-    return _run(trans_a, trans_b, A, B, out, ops, dtype, accumulate, run)
+    return _run(trans_a, trans_b, A, B, out, ops, dtype, accumulate, _strassen.run if strassen else None)
 
 
 def gkrm(

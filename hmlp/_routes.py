@@ -50,9 +50,7 @@ def _useful_edges(D: np.ndarray, W: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """The edges that are shortest paths themselves, up to rounding, as CSR's row starts and columns."""
     longest = max(np.abs(row).max(initial=0, where=np.isfinite(row)) for row in D)
     slack = 4 * np.finfo(D.dtype).eps * (len(D) + 64) * longest
-    heads = [
-        np.flatnonzero((w <= d + slack) & (w < np.inf)).astype(np.int32) for w, d in zip(W, D, strict=True)
-    ]
+    heads = [np.flatnonzero((w <= d + slack) & (w < np.inf)).astype(np.int32) for w, d in zip(W, D, strict=True)]
     return np.cumsum([0, *map(len, heads)]), np.concatenate(heads)
 
 
@@ -96,7 +94,7 @@ def _reattach(
     total = queued + strays
     while queued < total:
         if done == queued:  # Rounding has left no edge that is exactly as good as the best.
-            j = excess.argmin()
+            j = int(excess.argmin())
             if excess[j] == np.inf:
                 return
             state[j], excess[j], queue[queued] = _ROOTED, np.inf, j

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp import _logspace, _tropical
+from hmlp import _boolean, _logspace, _tropical
 from hmlp._arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
 from hmlp._execute import Recipe, Runner, evaluate, evaluate_list
 from hmlp._operands import native
-from hmlp.ops.algebra import gkmm_algebra, prepare_op
+from hmlp.ops.algebra import gkmm_algebra
 
 
 class Semiring(NamedTuple):
@@ -26,19 +26,8 @@ class Semiring(NamedTuple):
     runner: Callable[[Product], Runner | None] | None = None
 
 
-def _plus_times(a: np.dtype, b: np.dtype, index: None, dtype: Any) -> Recipe:
+def _plus_times(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
     return Recipe(gkmm_algebra(a, b, dtype=dtype))
-
-
-def _or_and(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
-    """On bytes of 0 or 1: a vector holds many, and none needs widening to a mask."""
-    lane = np.dtype(np.uint8) if index is None else index  # Bytes beside an index would need widening.
-    kind = lane.type
-    truths = [prepare_op(lambda x: kind(x != 0), (operand,)) for operand in (a, b)]
-    ops: dict[str, Any] = {"op1": operator.or_, "op2": operator.and_, "opkernel": lambda v: v != 0}
-    if index is not None:
-        ops = _tropical.winner_ops(operator.gt, operator.and_, kind(0), index, lambda v: v != 0)
-    return Recipe(gkmm_algebra(lane, lane, dtype=dtype, **ops), None, *truths)
 
 
 def _selecting(op1: Any, op2: Any) -> Semiring:
@@ -47,13 +36,13 @@ def _selecting(op1: Any, op2: Any) -> Semiring:
 
 
 SEMIRINGS = {
-    "plus_times": Semiring(_plus_times, selects=False, ordered=False),  # type: ignore[arg-type]
+    "plus_times": Semiring(_plus_times, selects=False, ordered=False),
     "min_plus": _selecting(np.minimum, operator.add),
     "max_plus": _selecting(np.maximum, operator.add),
     "max_times": _selecting(np.maximum, operator.mul),
     "min_max": _selecting(np.minimum, np.maximum),
     "max_min": _selecting(np.maximum, np.minimum),
-    "or_and": Semiring(_or_and, ordered=False),
+    "or_and": Semiring(_boolean.recipe, ordered=False, runner=_boolean.runner),
     "log": Semiring(_logspace.recipe, selects=False, runner=_logspace.runner),
 }
 

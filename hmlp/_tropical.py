@@ -28,21 +28,20 @@ def winner_ops(
     beats: Function, term: Function, identity: Any, index: np.dtype, value: Function = lambda v: v
 ) -> dict[str, Any]:
     """gkmm's ops for a running (value, p), in which a term replaces the value that it `beats`."""
-    position = index.type
+    # One comparison selects both members, so an index narrower than the value would cost shuffles.
+    position = np.int64 if identity.itemsize == 8 else index.type
     return {
         "op1": lambda v, t: t if beats(t[0], v[0]) else v,
-        "op2": lambda a, b, p: (term(a, b), position(p)),
+        "op2": lambda a, b, p: (term(a, b), np.int64(p).astype(position)),  # Unchecked: k is known to fit.
         "init_v": (identity, position(-1)),
         "opkernel": lambda v: (value(v[0]), np.int64(v[1])),
     }
 
 
-def recipe(
-    op1: Function, op2: Function, a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any
-) -> Recipe:
+def recipe(op1: Function, op2: Function, a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
     """`op1` is numpy.minimum or numpy.maximum."""
     result = np.result_type(a, b)
-    lane = np.dtype(np.float32) if result == np.float16 else result
+    lane: np.dtype = np.dtype(np.float32) if result == np.float16 else result
     if dtype is None:
         dtype = result if index is None else (result, np.dtype(np.int64))
     identity = _identity(op1, lane)
@@ -52,19 +51,19 @@ def recipe(
         ops = {"op1": op1, "op2": term} if index is None else winner_ops(beats, term, identity, index)
         return gkmm_algebra(lane, lane, dtype=dtype, **ops)
 
-    prepares = [_conversion(op1, operand, lane, op2 is operator.add) for operand in (a, b)]
+    prepare_a, prepare_b = (_conversion(op1, operand, lane, op2 is operator.add) for operand in (a, b))
     if lane.kind == "f" and index is None:
-        return Recipe(*with_shortcut(algebra(op2), op1, op2), *prepares)
+        return Recipe(*with_shortcut(algebra(op2), op1, op2), prepare_a, prepare_b)
     if lane.kind == "f":
         term, hazard = cheap_terms(op1, op2, lane)
         exact = algebra(op2, lambda t, v: beats(t, v) | ((t != t) & (v == v)))
-        return Recipe(exact, Shortcut(algebra(term).fold.step, hazard), *prepares)
+        return Recipe(exact, Shortcut(algebra(term).fold.step, hazard), prepare_a, prepare_b)
     if lane.kind == "b" or op2 is not operator.add:
-        return Recipe(algebra(op2), None, *prepares)
+        return Recipe(algebra(op2), None, prepare_a, prepare_b)
     # Two numbers inside half the range are both finite, and their sum cannot overflow.
     low, high = (lane.type(limit // 2) for limit in (np.iinfo(lane).min, np.iinfo(lane).max))
     hazard = prepare_op(lambda x: (x < low) | (x > high) | (x == identity), (lane,))
-    return Recipe(algebra(_saturating_add(identity)), Shortcut(algebra(op2).fold.step, hazard), *prepares)
+    return Recipe(algebra(_saturating_add(identity)), Shortcut(algebra(op2).fold.step, hazard), prepare_a, prepare_b)
 
 
 def runner(op1: Function, product: Product) -> Runner | None:

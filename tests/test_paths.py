@@ -66,9 +66,7 @@ def test_zero_cycles_and_negative_edges(seed, n, density, directed):
 @many
 @given(seeds, st.integers(2, 30), st.sampled_from([0.05, 0.2]), st.sampled_from(["f4", "f8"]))
 def test_routes_survive_rounding(seed, n, density, dtype):
-    W = graph(np.random.default_rng(seed), n, density, [0, 1e-30, 1e-17, 1e-8, 0.1, 0.3, 0.7, 1e9]).astype(
-        dtype
-    )
+    W = graph(np.random.default_rng(seed), n, density, [0, 1e-30, 1e-17, 1e-8, 0.1, 0.3, 0.7, 1e9]).astype(dtype)
     W = np.minimum(W, W.T)
     with tiny_blocks:
         D, P = shortest_paths(W, return_predecessors=True)

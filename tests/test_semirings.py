@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import hmlp
-from hmlp import _logspace, _tropical, add, gkmm, matmul, mul, opN
+from hmlp import _boolean, _logspace, _tropical, add, gkmm, matmul, mul, opN
 
 UFUNCS = {
     "min_plus": (np.minimum, np.add),
@@ -111,10 +111,20 @@ def test_integer_graphs_at_the_edge_of_the_plain_add(semiring, dtype, beyond, mo
     dtype = np.dtype(dtype)
     edge = (1 << (8 * dtype.itemsize - 4)) - 1 + beyond
     choices = [0, 1, edge, *[-edge] * (dtype.kind == "i"), *[identity(semiring, dtype)] * 3]
-    A, B = (
-        np.random.default_rng(0).choice(np.array(choices, dtype), shape) for shape in ((2, 40, 2), (2, 41))
-    )
+    A, B = (np.random.default_rng(0).choice(np.array(choices, dtype), shape) for shape in ((2, 40, 2), (2, 41)))
     check(A, B, semiring)
+
+
+@pytest.mark.parametrize("k", [1, 31, 32, 33, 64, 65, 100])
+def test_or_and_on_words(k, monkeypatch):
+    monkeypatch.setattr(_boolean, "_WORDS_WIDTH", 1)
+    monkeypatch.setattr(_boolean, "_WORDS_TERMS", 1)
+    rng = np.random.default_rng(0)
+    A, B = rng.choice([0, -0.0, 0.5, nan], (2, 9, k), p=[0.5, 0.4, 0.05, 0.05]), rng.random((k, 11)) < 0.1
+    check(A, B, "or_and")
+    check(A, np.broadcast_to(B[:1] | (np.arange(11) == 3), B.shape), "or_and")
+    identity_matrix = np.eye(k, dtype=bool)
+    assert_array_equal(matmul(identity_matrix, identity_matrix, "or_and", out=identity_matrix), np.eye(k))
 
 
 def test_a_large_integer_graph_in_place():
@@ -182,9 +192,7 @@ def test_log_of_other_dtypes_and_of_lists():
     A = np.arange(-60, 60).reshape(10, 12)
     want = logsumexp(A[:, :, None] + A.T, axis=1)
     assert_allclose(matmul(A.astype("i1"), A.T.astype(">i4"), "log"), want, rtol=1e-14, strict=True)
-    assert_allclose(
-        matmul(A.astype("f2"), A.T.astype("f2"), "log"), want.astype("f2"), rtol=1e-3, strict=True
-    )
+    assert_allclose(matmul(A.astype("f2"), A.T.astype("f2"), "log"), want.astype("f2"), rtol=1e-3, strict=True)
     first, second = matmul([A[:3], A], [A.T, A.T], "log")
     assert_allclose(first, want[:3], rtol=1e-14)
     assert_allclose(second, want, rtol=1e-14)
