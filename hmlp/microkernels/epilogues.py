@@ -1,7 +1,7 @@
 """What becomes of a finished tile: it is stored, folded, weighted or searched.
 
-An epilogue writes its code in three places: before the sweep (its constructor), after each tile of the
-last pass (`consume`) and after the sweep (`close`). Its arrays are the views that follow start's.
+An epilogue writes its code in three places: before the sweep (its constructor), after each window of
+tiles on the last pass (`consume`) and after the sweep (`close`). Its arrays are the views after start's.
 """
 
 from __future__ import annotations
@@ -14,11 +14,7 @@ from hmlp.microkernels import frame
 from hmlp.microkernels.ir import BOOL, F64, I64, POINTER, Value, Variable
 from hmlp.microkernels.lower import Planes
 from hmlp.microkernels.memory import Members, copy_element, plane_dtypes, read, write
-from hmlp.microkernels.sweep import Sweep, named, word
-
-# Terms that `Weigh` adds in float32 before it moves their sum to float64. The error of such a sum stays
-# under 1e-6 of its magnitudes even when all the terms are equal.
-FLOAT32_RUN = 24
+from hmlp.microkernels.sweep import FLOAT32_RUN, Sweep, named, word
 
 
 class Epilogue:
@@ -31,7 +27,7 @@ class Epilogue:
 
     def destination(self, first: Value, rows: Value) -> tuple[Value, Value, Value]:
         """Whether storing the registers completes the tile; where they go; the bytes between rows."""
-        return self.code.constant(0, BOOL), self.sweep.tile, self.code.constant(self.sweep.pitch, I64)
+        return self.code.constant(0, BOOL), self.sweep.window, self.code.constant(self.sweep.pitch, I64)
 
     def consume(self, first: Value, rows: Value) -> None:
         raise NotImplementedError
@@ -49,9 +45,7 @@ class Store(Epilogue):
         self.high = word(sweep.job, frame.BAND_HIGH) - sweep.first_lane
 
     def _lanes(self, row: Value) -> tuple[Value, Value]:
-        return (row + self.low).intrinsic("smax", 0), (row + self.high + 1).intrinsic(
-            "smin", self.sweep.lanes
-        )
+        return (row + self.low).intrinsic("smax", 0), (row + self.high + 1).intrinsic("smin", self.sweep.lanes)
 
     def _address(self, number: int, row: Value) -> Value:
         return self.views[number].at(self.sweep.first_lane, row)
@@ -72,16 +66,14 @@ class Store(Epilogue):
 
     def consume(self, first: Value, rows: Value) -> None:
         code, lanes = self.code, self.kernel.lanes
-        with self.sweep.finished_rows(first, rows) as (row, values):
+        for row, values in self.sweep.finished_rows(first, rows):
             begin, end = self._lanes(row)
             for number, (view, dtype) in enumerate(zip(self.views, self.kernel.out, strict=True)):
                 address, spilled = self._address(number, row), code.buffer(lanes * dtype.itemsize)
                 whole = begin.eq(0) & end.eq(lanes) & view.lane_stride.eq(dtype.itemsize)
                 write(whole.select(address, spilled), dtype, values[number], lanes)
                 with code.when(~whole), code.loop(begin, end) as lane:
-                    copy_element(
-                        address + lane * view.lane_stride, spilled + lane * dtype.itemsize, dtype.itemsize
-                    )
+                    copy_element(address + lane * view.lane_stride, spilled + lane * dtype.itemsize, dtype.itemsize)
 
 
 class Condense(Store):
@@ -108,9 +100,7 @@ class _Fold(Epilogue):
     def _open(self, kept: Sequence[Planes]) -> list[Planes]:
         """The state that `opreduce` starts from."""
         zero = self.code.constant(-0.0, np.float32, self.kernel.lanes)
-        return [
-            (zero,) * len(member) if wide else member for member, wide in zip(kept, self.is_wide, strict=True)
-        ]
+        return [(zero,) * len(member) if wide else member for member, wide in zip(kept, self.is_wide, strict=True)]
 
     def _step(self, state: Sequence[Planes], values: Sequence[Planes]) -> Sequence[Planes]:
         return self.scope.given(named("c", state) | named("x", values)).results
@@ -135,7 +125,7 @@ class FoldRows(_Fold):
 
     def consume(self, first: Value, rows: Value) -> None:
         state = Members(self._open(self.kept.get()))
-        with self.sweep.finished_rows(first, rows) as (_, values):
+        for _, values in self.sweep.finished_rows(first, rows):
             state.set(self._step(state.get(), values))
         self.kept.set(self._keep(self.kept.get(), state.get()))
 
@@ -149,7 +139,7 @@ class FoldLanes(_Fold):
 
     def consume(self, first: Value, rows: Value) -> None:
         lanes, dtypes = self.kernel.lanes, self.kernel.out
-        with self.sweep.finished_rows(first, rows) as (row, values):
+        for row, values in self.sweep.finished_rows(first, rows):
             addresses = [view.address + row * view.row_stride for view in self.views]
             old = [read(address, dtype, lanes) for address, dtype in zip(addresses, dtypes, strict=True)]
             new = self._keep(old, self._step(self._open(old), values))
@@ -170,10 +160,8 @@ class Weigh(Epilogue):
         self.values = sweep.word(frame.BUFFER, POINTER)
 
     def consume(self, first: Value, rows: Value) -> None:
-        with self.sweep.finished_rows(first, rows) as (row, ((value,),)):
-            (self.values + (row - self.sweep.first_row) * self.pitch).store(
-                value.broadcast(self.kernel.lanes)
-            )
+        for row, ((value,),) in self.sweep.finished_rows(first, rows):
+            (self.values + (row - self.sweep.first_row) * self.pitch).store(value.broadcast(self.kernel.lanes))
 
     def _multiply(self, column: Value, count: int) -> None:
         sweep, lanes, (totals, weights) = self.sweep, self.kernel.lanes, self.views
@@ -208,7 +196,7 @@ class Within(Epilogue):
     def consume(self, first: Value, rows: Value) -> None:
         code, sweep, lanes = self.code, self.sweep, self.kernel.lanes
         limits, dtype = self.views[0], self.kernel.out[0]
-        with sweep.finished_rows(first, rows) as (row, values):
+        for row, values in sweep.finished_rows(first, rows):
             value = values[0][0].broadcast(lanes)
             passed = self._passes(value, (limits.address + row * limits.row_stride).load(dtype))
             with code.when(passed.any()):

@@ -41,8 +41,8 @@ def _cast(sweep: Sweep, value: Planes, source: np.dtype, target: np.dtype) -> Pl
     return sweep.scope(graph, frame.STEP).given({"x0": value}).results[0]
 
 
-def _load_start(sweep: Sweep, first: Value, rows: Value) -> None:
-    """Fills the temporary tile from the start arrays; padding repeats the last row and lane."""
+def _load_start(sweep: Sweep, tile: Value, first: Value, rows: Value) -> None:
+    """Fills a temporary tile from the start arrays; padding repeats the last row and lane."""
     code, kernel = sweep.code, sweep.kernel
     with code.loop(0, kernel.rows) as n:
         members = []
@@ -55,7 +55,7 @@ def _load_start(sweep: Sweep, first: Value, rows: Value) -> None:
                 copy_element(gathered + lane * dtype.itemsize, source, dtype.itemsize)
             value = read(whole.select(address, gathered), dtype, kernel.lanes)
             members.append(_cast(sweep, value, computed_as(dtype), wanted))
-        store_members(sweep.tile + n * sweep.pitch, members, kernel.lanes)
+        store_members(tile + n * sweep.pitch, members, kernel.lanes)
     for number, dtype in enumerate(kernel.start):
         sweep.prefetch_tile(sweep.view(number), dtype, first + kernel.rows)
 
@@ -149,10 +149,7 @@ def _fold(
                 advance(p + offset, vector)
         done = end
     return [
-        [
-            tuple(map(_joined, zip(*member, strict=True)))
-            for member in zip(*map(Members.get, row), strict=True)
-        ]
+        [tuple(map(_joined, zip(*member, strict=True))) for member in zip(*map(Members.get, row), strict=True)]
         for row in registers
     ]
 
@@ -174,7 +171,8 @@ def generate(kernel: Kernel) -> Function:
     is_first, is_last = sweep.word(frame.IS_FIRST_PASS).ne(0), sweep.word(frame.IS_LAST_PASS).ne(0)
     tiles, row_slivers = sweep.word(frame.TILES, POINTER), sweep.word(frame.ROW_SLIVERS, POINTER)
     lane_sliver, row_bytes = sweep.word(frame.LANE_SLIVER, POINTER), sweep.depth * kernel.row_dtype.itemsize
-    initial, initial_pitch = (sweep.tile, sweep.pitch) if kernel.start else (_initial_row(sweep), 0)
+    initial = code.buffer(kernel.rows * sweep.pitch) if kernel.start else _initial_row(sweep)
+    initial_pitch = sweep.pitch if kernel.start else 0
     # Padding repeats real elements, so the step needs no mask, except to spare scalar calls.
     step = scope(
         kernel.step,
@@ -185,6 +183,7 @@ def generate(kernel: Kernel) -> Function:
     )
     sweep.begin_finish()
     epilogue = EPILOGUES[kernel.epilogue](sweep)
+    filled = Variable(code.constant(0, I64))  # Rows of the window that wait for the epilogue.
 
     with code.loop(0, sweep.rows, kernel.rows) as offset:  # Loop 2 of 6, over the tiles of the sweep.
         first, rows = sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", kernel.rows)
@@ -194,23 +193,26 @@ def generate(kernel: Kernel) -> Function:
                 (waiting + (kernel.rows * sweep.pitch + line)).prefetch()
         if kernel.start:
             with code.when(is_first):
-                _load_start(sweep, first, rows)
+                _load_start(sweep, initial, first, rows)
         with code.when(is_last):
             epilogue.prefetch(first)
 
         source, source_pitch = is_first.select(initial, waiting), is_first.select(initial_pitch, pitch)
-        tile = [
-            load_members(source + source_pitch * n, kernel.step.dtypes, kernel.lanes)
-            for n in range(kernel.rows)
-        ]
+        tile = [load_members(source + source_pitch * n, kernel.step.dtypes, kernel.lanes) for n in range(kernel.rows)]
         tile = _fold(sweep, step, tile, lane_sliver, row_sliver)
 
         in_place, target, target_pitch = epilogue.destination(first, rows)
-        target, target_pitch = is_last.select(target, waiting), is_last.select(target_pitch, pitch)
+        target = is_last.select(target + filled.get() * pitch, waiting)
+        target_pitch = is_last.select(target_pitch, pitch)
         for n, row in enumerate(tile):
             store_members(target + target_pitch * n, row, kernel.lanes)
-        with code.when(is_last & ~in_place):
-            epilogue.consume(first, rows)
+        before, is_due = filled.get(), is_last & ~in_place
+        if sweep.window_rows > kernel.rows:
+            is_full = (before + kernel.rows).eq(sweep.window_rows) | (offset + rows).eq(sweep.rows)
+            filled.set(is_full.select(code.constant(0, I64), before + kernel.rows))
+            is_due &= is_full
+        with code.when(is_due):
+            epilogue.consume(first - before, before + rows)
         if kernel.reading == "runs":
             _stream(sweep, step, lane_sliver, row_sliver, waiting)
 
