@@ -13,6 +13,8 @@ settings.load_profile("quick")
 
 # Test processes share the cores, so threads that spin between calls only get in each other's way.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A tuning profile on this machine must not change what the tests cover.
+os.environ["HMLP_PROFILE"] = os.path.join(os.devnull, "none")
 
 
 @pytest.fixture(scope="session")

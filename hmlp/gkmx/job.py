@@ -27,6 +27,7 @@ from hmlp.ops.graph import Op
 from hmlp.packing.panels import packer
 
 SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the progress bar moves.
+FIRST_BUDGET = 1 << 31  # The work in the first slice. Later ones follow the clock.
 KEPT_SCRATCH = 64 << 20  # Fresh pages cost more than packing into them, so this much is kept for the next call.
 _NO_BAND = 1 << 60
 _spare_scratch: list[tuple[np.ndarray, int]] = []
@@ -124,7 +125,6 @@ class Job:
             table.STREAMS: kernel.reading == "runs" and (low, high) == (-_NO_BAND, _NO_BAND),
             table.STEP_COST: plan.code.costs.step,
             table.FINISH_COST: plan.code.costs.finish,
-            table.BUDGET: 1 if plan.code.costs.has_scalar_call else 1 << 31,
             table.NEIGHBOURS: sink.indices.shape[1] if isinstance(sink, Nearest) else 0,
             table.HIT_ROOM: plan.blocks.rows * plan.blocks.lanes,
             table.AXES: problem.a.arrays[0].ndim + 1,
@@ -184,6 +184,7 @@ class Job:
             words.frombytes(bytes(member.data).ljust(16, b"\0"))
         scratch = _take_scratch(plan.workers * plan.scratch.total)
         words[table.SCRATCH], address = scratch[1], words.buffer_info()[0]
+        words[table.BUDGET] = 1 if plan.code.costs.has_scalar_call else FIRST_BUDGET
         owner, reported = (routines, words, scratch, arrays, ops), 0
         with tracking(self.total) as bar:
             while True:

@@ -1,0 +1,267 @@
+"""hmlp inside other people's programs: threads, fork, Ctrl-C, progress bars and the disk cache."""
+
+import io
+import math
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import weakref
+from operator import add
+
+import numpy as np
+import pytest
+
+import hmlp
+from hmlp.gkmx import job, progress
+from hmlp.gkmx.options import current
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
+
+PRELUDE = """
+import math, multiprocessing, operator, os, sys, threading, time
+import numpy as np, numba, hmlp
+
+def check(seed):
+    A = np.random.default_rng(seed).integers(0, 99, (150, 150)).astype(float)
+    with hmlp.options(threads=2):
+        assert (hmlp.gkmm("N", "N", A, A, op1=min, op2=hmlp.add) == (A[:, :, None] + A).min(axis=1)).all()
+    return seed
+"""
+
+
+def start(folder, source, **environment):
+    script = folder / "script.py"
+    script.write_text(PRELUDE + "\nif __name__ == '__main__':\n" + textwrap.indent(textwrap.dedent(source), "    "))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, script], env=os.environ | environment, **pipes)
+
+
+def finish(process):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.split()
+
+
+@pytest.mark.parametrize("layer", ["omp", "tbb", "workqueue"])
+def test_python_threads_then_fork_and_spawn(tmp_path, layer):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        try:
+            numba.get_num_threads() if os.environ["NUMBA_THREADING_LAYER"] == "tbb" else None
+        except ValueError:
+            print("missing"), sys.exit()
+        with ThreadPoolExecutor(4) as pool:
+            print(sum(pool.map(check, range(40))))
+        print(numba.threading_layer())
+        for method in ("fork", "spawn"):
+            with multiprocessing.get_context(method).Pool(2) as pool:
+                print(sum(pool.map(check, range(5))))
+        if not (child := os.fork()):
+            os._exit(check(7))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    output = finish(start(tmp_path, source, NUMBA_THREADING_LAYER=layer))
+    if output == ["missing"]:
+        pytest.skip("Numba cannot load TBB here")
+    assert output == ["780", layer, "10", "10", "7"]
+
+
+def test_fork_while_another_thread_compiles(tmp_path):
+    source = """
+        def compile_many():
+            for power in range(1, 60):
+                op = eval("lambda a, b: " + "abs(" * power + "a" + " - b)" * power)
+                hmlp.gkmm("N", "N", np.ones((2, 2)), np.ones((2, 2)), op2=op)
+        thread = threading.Thread(target=compile_many, daemon=True)
+        thread.start()
+        for _ in range(6):
+            time.sleep(0.02)
+            if not (child := os.fork()):
+                os._exit(check(3))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        sys.stdout.flush(), os._exit(0)
+    """
+    assert finish(start(tmp_path, source)) == ["3"] * 6
+
+
+def test_joblib_workers(tmp_path):
+    source = """
+        from joblib import Parallel, delayed
+        check(0)
+        for backend in ("loky", "threading", "multiprocessing"):
+            print(sum(Parallel(2, backend=backend)(delayed(check)(seed) for seed in range(4))))
+    """
+    assert finish(start(tmp_path, source)) == ["6"] * 3
+
+
+def test_the_hosts_settings_are_left_alone(tmp_path):
+    source = """
+        from numba.np.ufunc import parallel
+        hmlp.matmul(np.ones((20, 20)), np.ones((20, 20)))
+        print(parallel._is_initialized, any(name in sys.modules for name in ("sklearn", "dask", "tqdm")))
+        check(0)
+        print(parallel._is_initialized, multiprocessing.get_start_method(allow_none=True))
+    """
+    assert finish(start(tmp_path, source)) == ["False", "False", "True", "None"]
+
+
+def test_threads_default_to_the_limit_in_the_environment_and_options_stay_on_their_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    seen = []
+    with hmlp.options(threads=5), hmlp.options(progress=False):
+        other = threading.Thread(target=lambda: seen.append(current().threads))
+        other.start()
+        other.join()
+        assert (current().threads, seen) == (5, [1])
+    assert current().threads == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "words"),
+    [
+        (lambda: hmlp.options(threads=0), ValueError, "threads must be positive"),
+        (lambda: hmlp.options(threads=1.5), TypeError, "threads must be an integer"),
+        (lambda: hmlp.options(blocking={"kc": 8}), TypeError, "blocking must be"),
+        (lambda: hmlp.options(progress="yes"), TypeError, "progress must be"),
+        (lambda: hmlp.Blocking(kc=-1), ValueError, "kc must be positive"),
+        (lambda: hmlp.Blocking(nr=1000), ValueError, "nr must be positive and at most 64"),
+        (lambda: hmlp.Blocking(nr=8, nc=12), ValueError, "nc must be a multiple of nr"),
+    ],
+)
+def test_bad_options(make, error, words):
+    with pytest.raises(error, match=words):
+        make()
+
+
+def endless(*shape):
+    return np.broadcast_to(np.random.default_rng(0).random(shape[-1]), shape)
+
+
+def slow_scalar(v):
+    while v < 1e5:
+        v += 1
+    return v
+
+
+# Each runs for minutes at least, so a call that ignored the signal would not come back in time.
+LONG_CALLS = {
+    "kernel_sum": lambda n: hmlp.kernel_sum(endless(n, 3)),
+    "knn": lambda n: hmlp.knn(endless(n, 3), k=2, metric="cityblock"),
+    "one row": lambda n: hmlp.gkrm("N", "T", endless(1, 3), endless(n * n, 3), opreduce=lambda c, x: x - c, init_c=0),
+    "one element": lambda n: hmlp.gkmm(
+        "N", "N", np.broadcast_to(1.0, n * n), np.broadcast_to(1.0, n * n), op1=lambda v, t: t - v, init_v=0
+    ),
+    "scalar op": lambda n: hmlp.gkrm("N", "T", endless(n, 3), endless(n, 3), opkernel=slow_scalar),
+}
+
+
+@pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_ctrl_c_ends_a_long_call_and_the_next_one_is_right(name):
+    before = LONG_CALLS[name](5)
+    timer = threading.Timer(0.7, signal.raise_signal, [signal.SIGINT])  # It can only fire if the GIL is free.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            LONG_CALLS[name](2_000_000)
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
+    np.testing.assert_equal(LONG_CALLS[name](5), before)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_returning_to_python_after_every_step_changes_nothing(monkeypatch, threads):
+    X = np.random.default_rng(0).random((90, 40), dtype="f4")
+
+    def results():
+        with hmlp.options(threads=threads, blocking=hmlp.Blocking(mc=12, nc=16, kc=7)):
+            sums = hmlp.gkrm("N", "T", X, X, opkernel=lambda v: math.exp(-v))
+            return hmlp.matmul(X, X.T), sums, hmlp.knn(X, k=3), hmlp.radius_neighbors(X, radius=2.4).toarray()
+
+    whole, launches, launch = results(), [], job.launch
+    monkeypatch.setattr(job, "FIRST_BUDGET", 1)
+    monkeypatch.setattr(job, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(job, "launch", lambda *args: (launches.append(1), launch(*args)))
+    np.testing.assert_equal(results(), whole)
+    assert len(launches) > 100
+
+
+@pytest.mark.parametrize(
+    ("terminal", "delay", "chosen", "shown"),
+    [
+        (True, 0, None, True),
+        (True, 60, None, False),
+        (False, 0, None, False),
+        (True, 0, False, False),
+        (False, 60, True, True),
+    ],
+)
+def test_progress_bar(monkeypatch, terminal, delay, chosen, shown):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(progress, "DELAY", delay)
+    with hmlp.options(progress=chosen):
+        hmlp.kernel_sum(endless(50, 3))
+    assert ("100%" in stream.getvalue()) if shown else not stream.getvalue()
+
+
+def test_machine_code_is_freed_when_its_kernel_leaves_the_cache(monkeypatch):
+    made, compile_ = [], job.Compiled
+    monkeypatch.setattr(job, "Compiled", lambda *args: made.append(weakref.ref(code := compile_(*args))) or code)
+    job.compiled.cache_clear()
+    ones = np.ones((2, 2))
+    assert hmlp.gkmm("N", "N", ones, ones, op2=add)[0, 0] == 4
+    assert made[0]() is not None and job.compiled.cache_info().maxsize
+    job.compiled.cache_clear()
+    assert made[0]() is None
+    assert hmlp.gkmm("N", "N", ones, ones, op2=add)[0, 0] == 4
+
+
+def test_the_disk_cache_under_a_cold_crowd_and_after_damage(tmp_path):
+    source = """
+        from numba.core import event
+        with event.install_recorder("numba:run_pass") as passes:
+            print(check(1), bool(passes.buffer))
+    """
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    scripts = [tmp_path / str(n) for n in range(8)]
+    crowd = [start(folder, source, **cache) for folder in scripts if not folder.mkdir()]
+    assert [finish(process)[0] for process in crowd] == ["1"] * 8
+    assert finish(start(tmp_path, source, **cache)) == ["1", "False"]
+
+    first, second, *rest = files = sorted((tmp_path / "cache" / "hmlp").iterdir())
+    first.write_bytes(first.read_bytes()[:1000])
+    second.write_bytes(second.read_bytes()[:-99] + bytes(99))
+    for file in rest:
+        file.write_bytes(b"")
+    assert finish(start(tmp_path, source, **cache)) == ["1", "True"]
+    assert finish(start(tmp_path, source, **cache)) == ["1", "False"]
+    assert sorted((tmp_path / "cache" / "hmlp").iterdir()) == files
+
+
+def test_a_cache_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    assert finish(start(tmp_path, "print(check(1))", NUMBA_CACHE_DIR=str(tmp_path / "file" / "below"))) == ["1"]
+
+
+def test_editing_a_callee_in_another_module_makes_the_cache_stale(tmp_path):
+    source = f"""
+        hmlp.__path__.append({str(tmp_path)!r})
+        from hmlp.caller import caller
+        print(caller())
+    """
+    (tmp_path / "caller.py").write_text(
+        "from hmlp import callee\nfrom hmlp.packing.compiled import cached\n@cached\ndef caller(): return callee.VALUE"
+    )
+    for value in ("1", "22"):
+        (tmp_path / "callee.py").write_text(f"VALUE = {value}")
+        assert finish(start(tmp_path, source, NUMBA_CACHE_DIR=str(tmp_path))) == [value]

@@ -1,0 +1,51 @@
+"""The code in the README, the docs, the docstrings and the examples runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import hmlp
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [module.name for module in pkgutil.walk_packages(hmlp.__path__, "hmlp.")]
+
+
+def by_name(paths):
+    return [pytest.param(path, id=path.name) for path in paths]
+
+
+@pytest.mark.parametrize("page", by_name(page for page in PAGES if "```python\n" in page.read_text()))
+def test_code_in_page(page, tmp_path, monkeypatch):
+    """A block that needs a GPU or a cluster is marked ```python notest."""
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)))
+    runpy.run_path(script, run_name="__main__")
+
+
+def test_links_between_pages():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)[#)]", page.read_text())]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page == PAGES[0]}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    source = Path(importlib.util.find_spec(name).origin).read_text()
+    result = doctest.testmod(importlib.import_module(name), optionflags=doctest.ELLIPSIS)
+    assert (result.failed, result.attempted) == (0, source.count(">>> "))
+
+
+@pytest.mark.parametrize("example", by_name(sorted(ROOT.glob("examples/*.py"))))
+def test_example(example, tmp_path, monkeypatch, capsys):
+    """Each checks its own answer."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    runpy.run_path(example, run_name="__main__")
+    assert capsys.readouterr().out
