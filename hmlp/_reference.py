@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hmlp._arguments import Product, check_list, check_product, check_types, is_list_batch, returned
 from hmlp._operands import allocate, native
-from hmlp._strassen import _term_dtype
+from hmlp._strassen import term_dtype
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.ops.graph import Algebra
 from hmlp.ops.standins import plain
@@ -99,7 +99,7 @@ def _run(
     algebras = [check_types(each, trace, ops | {"types_only": True}, dtype, accumulate) for each in products]
     if strassen:
         for algebra in algebras:
-            _term_dtype(algebra.fold)
+            term_dtype(algebra.fold)
 
     with np.errstate(all="ignore"):
         # Everything is read before anything is written, since `out` may overlap it.

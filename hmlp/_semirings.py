@@ -13,8 +13,12 @@ from numpy.typing import ArrayLike
 from hmlp import _boolean, _logspace, _tropical
 from hmlp._arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
 from hmlp._execute import Recipe, Runner, evaluate, evaluate_list
-from hmlp._operands import native
+from hmlp._operands import as_array, native
+from hmlp.gkmx import engine
+from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.ops.algebra import gkmm_algebra
+
+_TINY_TERMS = 1 << 15  # A few microseconds of arithmetic.
 
 
 class Semiring(NamedTuple):
@@ -95,6 +99,10 @@ def matmul(
     if return_arg and not selects:
         choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
         raise ValueError(f"return_arg needs a semiring in which one term wins ({choices}), not {semiring!r}")
+    if type(A) is type(B) is np.ndarray and A.ndim == B.ndim == 2 and out is None and not return_arg:
+        (m, k), (depth, n) = A.shape, B.shape
+        if k == depth and m * n * (k + 1) <= _TINY_TERMS:
+            return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
     if is_list_batch(A, B):
         products = check_list(opN, opN, A, B, out, reduces=False, device=True)  # type: ignore[arg-type]
         depth = max((product.a.shape[-1] for product in products), default=0)
@@ -103,6 +111,14 @@ def matmul(
     product = check_product(opN, opN, A, B, out, reduces=False, device=True)
     recipe = _recipe_for(product, semiring, return_arg, product.a.shape[-1])
     return evaluate(product, recipe, runner(product) if runner else None)
+
+
+def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:
+    """Two small matrices need no batches, aliasing or shortcut, each of which outlasts their arithmetic."""
+    algebra, _, prepare_a, prepare_b, _ = _recipe(semiring, A.dtype, B.dtype, None, None)
+    C = np.empty((len(A), B.shape[1]), algebra.dtypes[0])
+    engine.run(Problem(algebra, Operand((A,), prepare_a), Operand((B.T,), prepare_b), Store((C,))))
+    return C
 
 
 def _recipe_for(product: Product, semiring: str, return_arg: bool, depth: int) -> Recipe:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import hmlp
-from hmlp import _boolean, _logspace, _tropical, add, gkmm, matmul, mul, opN
+from hmlp import _boolean, _logspace, _semirings, _tropical, add, gkmm, matmul, mul, opN
 
 UFUNCS = {
     "min_plus": (np.minimum, np.add),
@@ -68,6 +68,8 @@ def awkward(rng, shape, dtype, rate):
 def check(A, B, semiring):
     values, args = expected(A, B, semiring)
     assert_array_equal(matmul(A, B, semiring), values, strict=True)
+    if A.ndim == 2:  # A batch never takes the path for tiny calls.
+        assert_array_equal(matmul(A[None], B, semiring)[0], values, strict=True)
     got = matmul(A, B, semiring, return_arg=True)
     assert_array_equal(got[0], values, strict=True)
     assert_array_equal(got[1], args.astype(np.int64), strict=True)
@@ -119,6 +121,7 @@ def test_integer_graphs_at_the_edge_of_the_plain_add(semiring, dtype, beyond, mo
 def test_or_and_on_words(k, monkeypatch):
     monkeypatch.setattr(_boolean, "_WORDS_WIDTH", 1)
     monkeypatch.setattr(_boolean, "_WORDS_TERMS", 1)
+    monkeypatch.setattr(_semirings, "_TINY_TERMS", -1)
     rng = np.random.default_rng(0)
     A, B = rng.choice([0, -0.0, 0.5, nan], (2, 9, k), p=[0.5, 0.4, 0.05, 0.05]), rng.random((k, 11)) < 0.1
     check(A, B, "or_and")
@@ -156,6 +159,7 @@ def test_plus_times_is_numpys_matmul(dtype):
 @pytest.fixture(params=["term by term", "shifted"])
 def log_route(request, monkeypatch):
     if request.param == "shifted":
+        monkeypatch.setattr(_semirings, "_TINY_TERMS", -1)
         for name, value in {"_SHIFT_WIDTH": 1, "_CALL_TERMS": 1, "_BAND": 3, "_COLUMNS_BYTES": 200}.items():
             monkeypatch.setattr(_logspace, name, value)
 
