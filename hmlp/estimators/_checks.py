@@ -1,0 +1,59 @@
+"""Checks that the estimators share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array, check_scalar
+from sklearn.utils.validation import validate_data
+
+from hmlp._metric import Metric
+from hmlp._operands import as_array
+
+_SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
+
+# scikit-learn counts every number but 0 as True in these, where SciPy computes with the numbers.
+_BOOLEAN_METRICS = ("dice", "rogerstanimoto", "russellrao", "sokalmichener", "sokalsneath", "yule")
+
+
+def points(estimator: Any, X: Any, measure: Any, **keywords: Any) -> Any:
+    """scikit-learn's `validate_data`. Points become floats, unless they are for a user's `Metric`."""
+    if np.ma.isMaskedArray(X):
+        as_array(X, "X")  # Refuses it. scikit-learn would drop the mask.
+    dtype = "numeric" if isinstance(measure, Metric) else [np.float64, np.float32]
+    return validate_data(estimator, X, **{"dtype": dtype} | keywords)
+
+
+def metric_name(metric: Any) -> Any:
+    return _SCIKIT_LEARN_ALIASES.get(metric, metric) if isinstance(metric, str) else metric
+
+
+def for_metric(X: np.ndarray, metric: Any) -> np.ndarray:
+    return X.astype(bool) if metric in _BOOLEAN_METRICS else X
+
+
+def sample_weights(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(count, sample_weight)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have shape ({count},), but has shape {weights.shape}")
+    if (weights < 0).any():
+        raise ValueError("sample_weight must not be negative")
+    if not weights.any():
+        raise ValueError("sample_weight must have at least one weight above zero")
+    return weights
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def positive_integer(value: Any, name: str) -> None:
+    check_scalar(value, name, Integral, min_val=1)
