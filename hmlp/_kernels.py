@@ -18,9 +18,7 @@ from hmlp.gkmx.problem import Problem, Store
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
 
-def kernel_matrix(
-    X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: Any = None, **params: Any
-) -> Array:
+def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: Any = None, **params: Any) -> Array:
     """The kernel's value for every pair of points.
 
     Parameters
@@ -125,9 +123,7 @@ def kernel_sum(
     """
     X, Y = point_sets(X, Y, device=True)
     if exclude_self and len(X) != len(Y):
-        raise ValueError(
-            f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}"
-        )
+        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
     return block_sum(X, Y, weights, kernel, log_weights, normalize, 0 if exclude_self else None, params)
 
 

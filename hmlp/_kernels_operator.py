@@ -45,9 +45,7 @@ class KernelOperator(LinearOperator):
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
-    def __init__(
-        self, X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, shift: Any = 0, **params: Any
-    ) -> None:
+    def __init__(self, X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, shift: Any = 0, **params: Any) -> None:
         X, Y = point_sets(X, Y)
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")

@@ -14,6 +14,9 @@ from hmlp._operands import Array
 # so far by a factor of e at least, so the rounding errors of a long rising row do not pile up.
 _SLACK = 1.0
 
+# Up to this many instructions, measuring each pair twice costs less than keeping a running peak.
+_CHEAP_MEASURE = 12
+
 _LARGEST_EXPONENT = 700.0  # exp of this and of its negative are normal float64 numbers.
 
 
@@ -35,8 +38,7 @@ def means(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> A
     if log_weights is not None:
         kernel = kernel.scaled(_recentred(log_weights, kernel.real)[0])
     if kernel.exponent is not None:
-        (peaks,) = kernel.fold(kernel.exponent, _greater, np.finfo(kernel.real).min)
-        kernel = kernel.lowered(peaks)
+        kernel = kernel.lowered(_peaks(kernel))
     with np.errstate(divide="ignore", invalid="ignore"):
         if weights is None:
             totals = sums(kernel, None)
@@ -56,12 +58,19 @@ def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         if exponent is None:
             return np.log(sums(kernel, None)[:, 0], dtype=np.float64)
+        if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
+            peaks = _peaks(kernel)
+            totals = sums(kernel.lowered(peaks), None)[:, 0]
+        else:
+            term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
+            peaks, totals = kernel.fold(term, _scaled_sum, (limits.min, np.float64(0)))
+        return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals, dtype=np.float64) + offset
 
-        def term(t: Any, i: Any, j: Any) -> Any:
-            return exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j))
 
-        peaks, totals = kernel.fold(term, _scaled_sum, (limits.min, np.float64(0)))
-        return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals) + offset
+def _peaks(kernel: Kernel) -> Array:
+    """Each row's greatest exponent, or the least finite number."""
+    assert kernel.exponent is not None
+    return kernel.fold(kernel.exponent, _greater, np.finfo(kernel.real).min)[0]
 
 
 def _greater(c: Any, x: Any) -> Any:
@@ -73,8 +82,8 @@ def _scaled_sum(c: Any, x: Any) -> Any:
     (peak, total), (exponent, factor) = c, x
     gap = exponent - peak
     rises = gap > _SLACK
-    ratio = np.exp(-gap if rises else gap)
-    return (exponent, total * ratio + factor) if rises else (peak, total + factor * ratio)
+    ratio = np.exp(np.where(rises, -gap, gap))  # An `if` would trace one exp on each side.
+    return np.where(rises, exponent, peak), total * np.where(rises, ratio, 1) + factor * np.where(rises, 1, ratio)
 
 
 def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:

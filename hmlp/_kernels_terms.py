@@ -13,6 +13,7 @@ from hmlp._execute import execute
 from hmlp._operands import Array, allocate
 from hmlp._rewrite import renamed
 from hmlp.gkmx.problem import Operand, Problem, Reduce, Sink, Weigh
+from hmlp.microkernels.lower import cost
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.ops.builder import Builder
 from hmlp.ops.graph import Algebra, Graph, Op
@@ -44,6 +45,11 @@ class Kernel(NamedTuple):
     @property
     def real(self) -> np.dtype:
         return np.finfo(self.dtype).dtype
+
+    def measure_cost(self) -> int:
+        """Roughly how many instructions t takes."""
+        depth = self.a.arrays[0].shape[1]
+        return depth * cost(self.measure.fold.step.graph) + cost(self.measure.finish.graph)
 
     def value(self) -> Term:
         factor, exponent = self.factor, self.exponent
@@ -87,8 +93,8 @@ class Kernel(NamedTuple):
             return self._replace(exponent=lambda t, i, j: exponent(t, i, j) + log_weights[j], decays=False)
         assert factor is not None
         # A heavy column must neither overflow nor set the scale of a row that it does not reach.
-        exponent = lambda t, i, j: never if factor(t, i, j) == 0 else log_weights[j]
-        return self._replace(exponent=exponent, decays=False)
+        reached = lambda t, i, j: never if factor(t, i, j) == 0 else log_weights[j]
+        return self._replace(exponent=reached, decays=False)
 
     def lowered(self, peaks: Array) -> Kernel:
         """Row i over exp(peaks[i]), given each row's greatest exponent."""
