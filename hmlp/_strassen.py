@@ -43,7 +43,7 @@ _PANEL_BYTES = 1 << 26  # Of accumulators, where the output has another dtype an
 
 def run(problem: Problem) -> None:
     """As `execute`, for a `Store` of an add/mul product whose operands are at most conjugated."""
-    dtype = _term_dtype(problem.algebra.fold)
+    dtype = term_dtype(problem.algebra.fold)
     a, b = problem.a.arrays[0], problem.b.arrays[0]
     (m, k), n = a.shape[-2:], b.shape[-2]
     depth = (k - min(_LAST_TERMS, (current().blocking or Blocking()).kc or k)) // 2 * 2
@@ -66,7 +66,7 @@ def run(problem: Problem) -> None:
             _multiply(part, panel[..., : m - top, :], dtype, depth)
 
 
-def _term_dtype(fold: Fold) -> np.dtype:
+def term_dtype(fold: Fold) -> np.dtype:
     """The dtype in which to sum and multiply. Refuses a step that is not v + a * b in floating point."""
     graph, zero = fold.step.graph, fold.init[0].dtype.type(0)
     is_float = all(node.dtype.kind in "fc" for node in graph.nodes if node.op != "input")
@@ -160,3 +160,6 @@ def _add_product(
 
     algebra = gkmm_algebra(dtype, dtype, opkernel=finish, acc_dtype=outs[0].dtype)
     engine.run(Problem(algebra, left, right, Store(outs)))
+
+
+_term_dtype = term_dtype
