@@ -160,6 +160,3 @@ def _add_product(
 
     algebra = gkmm_algebra(dtype, dtype, opkernel=finish, acc_dtype=outs[0].dtype)
     engine.run(Problem(algebra, left, right, Store(outs)))
-
-
-_term_dtype = term_dtype

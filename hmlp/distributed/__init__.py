@@ -1,0 +1,13 @@
+"""hmlp's functions on Dask arrays. They take Dask or NumPy arrays, and give lazy Dask arrays."""
+
+try:
+    import dask.array  # noqa: F401
+except ImportError as error:
+    raise ImportError("hmlp.distributed needs Dask; install hmlp with its extra, as hmlp[dask]") from error
+
+from hmlp.distributed._distances import cdist, knn
+from hmlp.distributed._kernels import kernel_sum
+from hmlp.distributed._primitives import gkmm, gkrm
+from hmlp.distributed._semirings import matmul
+
+__all__ = ["cdist", "gkmm", "gkrm", "kernel_sum", "knn", "matmul"]

@@ -1,0 +1,143 @@
+"""kernel_sum: each block of Y gives partial sums, which a tree adds in float64."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from hmlp._kernels_registry import describe, per_row
+from hmlp._kernels_sums import _peaks, _recentred, sums
+from hmlp._kernels_terms import Kernel
+from hmlp._metric import Metric
+from hmlp._rewrite import placed
+from hmlp.distributed._arrays import as_source, blocked, read, stand_in
+from hmlp.distributed._points import Blocks, checked, first_row
+from hmlp.distributed._tasks import Members, Tasks
+
+
+class _Call(NamedTuple):
+    kernel: str | Metric
+    params: dict[str, Any]
+    normalize: bool
+    exclude_self: bool
+    dtypes: dict[str, np.dtype]  # Of X, Y and the arguments that have a value for each row of Y, in order.
+
+
+def kernel_sum(
+    X: Any,
+    Y: Any = None,
+    weights: Any = None,
+    kernel: str | Metric = "rbf",
+    *,
+    log_weights: Any = None,
+    normalize: bool = False,
+    exclude_self: bool = False,
+    **params: Any,
+) -> da.Array:
+    """`hmlp.kernel_sum` on Dask or NumPy arrays, as a lazy Dask array.
+
+    `weights`, `log_weights` and a `gamma` for each row of `Y` may be Dask arrays too, in any chunks.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from hmlp.distributed import kernel_sum
+    >>> X = da.from_array([[0.0], [1.0], [3.0]], chunks=2)
+    >>> kernel_sum(X, weights=[6, 12, 18], kernel="coulomb").compute()
+    array([18., 15.,  8.])
+    """
+    X, Y = checked(X, Y)
+    if exclude_self and len(X) != len(Y):
+        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
+    given = {"weights": weights, "log_weights": log_weights}
+    if np.ndim(params.get("gamma")):
+        given["gamma"] = params.pop("gamma")
+    along = {name: as_source(value, name) for name, value in given.items() if value is not None}
+    for name, value in along.items():
+        per_row(stand_in(value), name, stand_in(Y), columns=name == "weights")
+    call = _Call(kernel, params, normalize, exclude_self, {n: x.dtype for n, x in {"X": X, "Y": Y, **along}.items()})
+    _, dtype = _described(call, {n: first_row(x) for n, x in {"X": X, "Y": Y, **along}.items()})
+
+    blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", partial(_Call, *call))
+    beside_y = [blocks.Y] + [blocked(x, [blocks.Y.chunks[0], x.shape[1:]][: x.ndim]) for x in along.values()]
+    columns = along["weights"].shape[1:] if "weights" in along else ()
+    results = {}
+    for i, rows in enumerate(blocks.rows):
+        parts = []
+        for j, span in enumerate(blocks.columns):
+            keys = [tasks.block(x, *(j, 0)[: x.ndim]) for x in beside_y]
+            parts.append(tasks.add(_partial_sums, tasks.block(blocks.X, i, 0), *keys, rows=rows, columns=span))
+        total = tasks.tree(_add_scaled if normalize else _add, parts)
+        results[(i, *[0] * len(columns))] = tasks.add(_finish, total, shape=(len(rows), *columns))
+    return tasks.arrays(results, [blocks.X.chunks[0], *((size,) for size in columns)], [dtype])[0]
+
+
+def _described(call: _Call, arrays: dict[str, np.ndarray]) -> tuple[Kernel, np.dtype]:
+    params = call.params | ({"gamma": arrays["gamma"]} if "gamma" in arrays else {})
+    weights = [arrays[name] for name in ("weights", "log_weights") if name in arrays]
+    rescaled = call.normalize or "log_weights" in arrays
+    return describe(arrays["X"], arrays["Y"], call.kernel, params, *weights, rescaled=rescaled)
+
+
+def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Members:
+    """(sums,) or, to normalise, (sums, offset, peak) with each row's sums divided by exp(offset + peak).
+
+    The last column of the sums is then the row's total. The two parts of the exponent stay apart because a
+    huge offset, from the log weights, would round the kernel's own peak away.
+    """
+    arrays = {name: read(block, dtype) for (name, dtype), block in zip(call.dtypes.items(), blocks, strict=True)}
+    try:
+        kernel, _ = _described(call, arrays)
+    except ValueError as error:
+        error.add_note(f"Rows count from row {rows.start} of X and row {columns.start} of Y.")
+        raise
+    finish = placed(kernel.measure.finish, {"i": rows.start, "j": columns.start})
+    kernel = kernel._replace(measure=kernel.measure._replace(finish=finish))
+    if call.exclude_self and rows.start < columns.stop and columns.start < rows.stop:
+        kernel = kernel.without_diagonal(rows.start - columns.start)
+    weights, log_weights = arrays.get("weights"), arrays.get("log_weights")
+    if weights is not None and weights.ndim == 1:
+        weights = weights[:, None]
+    if not call.normalize:
+        return (_widened(sums(kernel, weights, log_weights)),)
+
+    offset, peak = 0.0, np.zeros(len(rows))
+    if log_weights is not None:
+        log_weights, offset = _recentred(log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights)
+    if kernel.exponent is not None:
+        least = np.finfo(kernel.real).min
+        peak = _peaks(kernel)
+        kernel, peak = kernel.lowered(peak), np.where(peak == least, -math.inf, _widened(peak))
+    if weights is not None:
+        weights = np.concatenate([weights, np.ones((len(columns), 1), weights.dtype)], axis=1)
+    return _widened(sums(kernel, weights)), np.full((len(rows), 1), offset), peak[:, None]
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.result_type(array, np.float64))
+
+
+def _add(call: _Call, *parts: Members) -> Members:
+    return (np.sum([totals for (totals,) in parts], axis=0),)
+
+
+def _add_scaled(call: _Call, first: Members, *others: Members) -> Members:
+    totals, offset, peak = first
+    for more, new_offset, new_peak in others:
+        gap = np.where(new_peak == -math.inf, -math.inf, (new_offset - offset) + (new_peak - peak))
+        rises, ratio = gap > 0, np.exp(-abs(gap))
+        totals = np.where(rises, totals * ratio + more, totals + more * ratio)
+        offset, peak = np.where(rises, new_offset, offset), np.where(rises, new_peak, peak)
+    return totals, offset, peak
+
+
+def _finish(call: _Call, total: Members, *, shape: tuple[int, ...]) -> Members:
+    totals = total[0]
+    if call.normalize:
+        totals = (totals[:, :-1] if "weights" in call.dtypes else totals) / totals[:, -1:]
+    return (totals.reshape(shape),)

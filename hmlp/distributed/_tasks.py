@@ -1,0 +1,73 @@
+"""Writes task graphs: single tasks, trees that merge their results in order, and the arrays at the end."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+
+from hmlp.distributed._arrays import Chunks
+from hmlp.distributed._parcel import Parcel
+from hmlp.gkmx.options import options
+
+Key = tuple[Any, ...]
+Members = tuple[np.ndarray, ...]  # What every task gives. A plain result is a tuple of one.
+
+_FAN_IN = 4  # Partial results that one task merges, and so must hold at once.
+
+
+class Tasks:
+    """The tasks of one call. Each takes what `recipe` gives, then the values of its keys."""
+
+    def __init__(self, name: str, recipe: Callable[[], Any] | Parcel) -> None:
+        self._name, self._token = name, uuid.uuid4().hex
+        self._parcel = f"{name}-ops-{self._token}"
+        self._graph: dict[Any, Any] = {self._parcel: recipe if isinstance(recipe, Parcel) else Parcel.of(recipe)}
+        self._inputs: dict[str, da.Array] = {}
+
+    def block(self, array: da.Array, *index: int) -> Key:
+        """The key of an input's block. An axis with one block is broadcast."""
+        self._inputs[array.name] = array
+        return (array.name, *(at if count > 1 else 0 for at, count in zip(index, array.numblocks, strict=True)))
+
+    def add(self, function: Callable[..., Any], *keys: Key | None, **constants: Any) -> Key:
+        key = (f"{self._name}-{function.__name__.strip('_')}-{self._token}", len(self._graph))
+        self._graph[key] = (partial(_run, function, constants), self._parcel, *keys)
+        return key
+
+    def tree(self, merge: Callable[..., Any], keys: Sequence[Key], **constants: Any) -> Key:
+        """Merges neighbours, level by level, so that `merge` always sees its parts in order."""
+        while len(keys) > 1:
+            groups = [keys[first : first + _FAN_IN] for first in range(0, len(keys), _FAN_IN)]
+            keys = [self.add(merge, *group, **constants) if len(group) > 1 else group[0] for group in groups]
+        return keys[0]
+
+    def arrays(
+        self, results: Mapping[tuple[int, ...], Key], chunks: Sequence[Chunks], dtypes: Sequence[np.dtype]
+    ) -> tuple[da.Array, ...]:
+        """One array for each member of the results, which are listed by the index of their block."""
+        shared = f"{self._name}-tasks-{self._token}"
+        base = HighLevelGraph.from_collections(shared, self._graph, list(self._inputs.values()))
+        arrays = []
+        for member, dtype in enumerate(dtypes):
+            name = f"{self._name}-{uuid.uuid4().hex}"
+            layer = {(name, *index): (partial(_member, member, dtype), key) for index, key in results.items()}
+            graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {shared}})
+            arrays.append(da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype)))
+        return tuple(arrays)
+
+
+def _run(function: Callable[..., Any], constants: dict[str, Any], parcel: Parcel, *values: Any) -> Any:
+    # Dask gives each core a thread of its own, so more threads in a task would oversubscribe them.
+    with options(threads=1, progress=False), np.errstate(all="ignore"):
+        return function(parcel.open(), *values, **constants)
+
+
+def _member(member: int, dtype: np.dtype, members: Members) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return members[member].astype(dtype, copy=False)
