@@ -35,6 +35,16 @@ def _replace_root(values: Any, indices: Any, count: int, value: float, index: in
 
 
 @internal
+def _replace_first(values: Any, indices: Any, count: int, value: float, index: int) -> None:
+    """The same for a list in falling order, which is a heap too. If short, it mispredicts less."""
+    place = 0
+    while place + 1 < count and _is_worse(values[place + 1], indices[place + 1], value, index):
+        values[place], indices[place] = values[place + 1], indices[place + 1]
+        place += 1
+    values[place], indices[place] = value, index
+
+
+@internal
 def drain(own: Any, views: int, count: int, limit_size: int) -> None:
     """Offers a frame's hits to the heaps. The views at word `views`: limits, values, indices, skip."""
     for hit in range(own[frame.HITS]):
@@ -44,7 +54,10 @@ def drain(own: Any, views: int, count: int, limit_size: int) -> None:
         indices = raw.words(own[views + 6] + row * own[views + 8])
         skipped = raw.words(own[views + 9] + row * own[views + 11])[0]
         if column != skipped and _is_worse(values[0], indices[0], value, column):
-            _replace_root(values, indices, count, value, column)
+            if count <= 40:
+                _replace_first(values, indices, count, value, column)
+            else:
+                _replace_root(values, indices, count, value, column)
             if limit_size == 4:
                 raw.floats(own[views])[row] = values[0]
             else:

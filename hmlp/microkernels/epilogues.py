@@ -12,7 +12,7 @@ import numpy as np
 
 from hmlp.microkernels import frame
 from hmlp.microkernels.ir import BOOL, F64, I64, POINTER, Value, Variable
-from hmlp.microkernels.lower import Planes
+from hmlp.microkernels.lower import Planes, cost
 from hmlp.microkernels.memory import Members, copy_element, plane_dtypes, read, write
 from hmlp.microkernels.sweep import FLOAT32_RUN, Sweep, named, word
 
@@ -24,6 +24,10 @@ class Epilogue:
 
     def prefetch(self, first: Value) -> None:
         """Runs before the last pass over the tile that begins at row `first`."""
+
+    def needs(self, tile: Sequence[Sequence[Planes]], first: Value, is_final: Value) -> Value:
+        """Whether a tile has to leave its registers at all. `is_final`: it is whole, and this is the last pass."""
+        return self.code.constant(1, BOOL)
 
     def destination(self, first: Value, rows: Value) -> tuple[Value, Value, Value]:
         """Whether storing the registers completes the tile; where they go; the bytes between rows."""
@@ -193,12 +197,26 @@ class Within(Epilogue):
     def _passes(self, value: Value, limit: Value) -> Value:
         return value <= limit
 
+    def _limit(self, row: Value) -> Value:
+        return (self.views[0].address + row * self.views[0].row_stride).load(self.kernel.out[0])
+
+    def needs(self, tile: Sequence[Sequence[Planes]], first: Value, is_final: Value) -> Value:
+        """Most tiles have no hit, which one branch can tell if `opkernel` is cheap enough to do twice."""
+        needed, kernel = Variable(super().needs(tile, first, is_final)), self.kernel
+        if cost(kernel.finish) <= 12 and kernel.step.dtypes == kernel.state:
+            with self.code.when(is_final):
+                passed = self.code.constant(0, BOOL)
+                for n, state in enumerate(tile):
+                    value = self.sweep.finished(first + n, state)[0][0]
+                    passed |= self._passes(value, self._limit(first + n))
+                needed.set(passed.any())
+        return needed.get()
+
     def consume(self, first: Value, rows: Value) -> None:
-        code, sweep, lanes = self.code, self.sweep, self.kernel.lanes
-        limits, dtype = self.views[0], self.kernel.out[0]
+        code, sweep, lanes, dtype = self.code, self.sweep, self.kernel.lanes, self.kernel.out[0]
         for row, values in sweep.finished_rows(first, rows):
             value = values[0][0].broadcast(lanes)
-            passed = self._passes(value, (limits.address + row * limits.row_stride).load(dtype))
+            passed = self._passes(value, self._limit(row))
             with code.when(passed.any()):
                 spilled, mask = code.buffer(lanes * dtype.itemsize), Variable((passed & sweep.live).bits())
                 spilled.store(value)

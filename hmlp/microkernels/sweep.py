@@ -117,10 +117,13 @@ class Sweep:
         inputs = {name: (index,), "batch": (self.word(frame.BATCH),)}
         self._finish = self.scope(self.kernel.finish, frame.FINISH).given(inputs, consecutive=name)
 
+    def finished(self, row: Value, state: Sequence[Planes]) -> Sequence[Planes]:
+        index = {"i" if self.kernel.lanes_along_j else "j": (row,)}
+        return self._finish.given(index | named("v", state)).results
+
     def _evaluate(self, first: Value, n: Value) -> Sequence[Planes]:
         state = load_members(self.window + n * self.pitch, self.kernel.state, self.kernel.lanes)
-        index = {"i" if self.kernel.lanes_along_j else "j": (first + n,)}
-        return self._finish.given(index | named("v", state)).results
+        return self.finished(first + n, state)
 
     def finished_rows(self, first: Value, rows: Value) -> Iterator[tuple[Value, Sequence[Planes]]]:
         """A loop over the window, which begins at row `first`: each row, in order, and its `opkernel`.

@@ -201,18 +201,19 @@ def generate(kernel: Kernel) -> Function:
         tile = [load_members(source + source_pitch * n, kernel.step.dtypes, kernel.lanes) for n in range(kernel.rows)]
         tile = _fold(sweep, step, tile, lane_sliver, row_sliver)
 
-        in_place, target, target_pitch = epilogue.destination(first, rows)
-        target = is_last.select(target + filled.get() * pitch, waiting)
-        target_pitch = is_last.select(target_pitch, pitch)
-        for n, row in enumerate(tile):
-            store_members(target + target_pitch * n, row, kernel.lanes)
-        before, is_due = filled.get(), is_last & ~in_place
-        if sweep.window_rows > kernel.rows:
-            is_full = (before + kernel.rows).eq(sweep.window_rows) | (offset + rows).eq(sweep.rows)
-            filled.set(is_full.select(code.constant(0, I64), before + kernel.rows))
-            is_due &= is_full
-        with code.when(is_due):
-            epilogue.consume(first - before, before + rows)
+        with code.when(epilogue.needs(tile, first, is_last & rows.eq(kernel.rows))):
+            in_place, target, target_pitch = epilogue.destination(first, rows)
+            target = is_last.select(target + filled.get() * pitch, waiting)
+            target_pitch = is_last.select(target_pitch, pitch)
+            for n, row in enumerate(tile):
+                store_members(target + target_pitch * n, row, kernel.lanes)
+            before, is_due = filled.get(), is_last & ~in_place
+            if sweep.window_rows > kernel.rows:
+                is_full = (before + kernel.rows).eq(sweep.window_rows) | (offset + rows).eq(sweep.rows)
+                filled.set(is_full.select(code.constant(0, I64), before + kernel.rows))
+                is_due &= is_full
+            with code.when(is_due):
+                epilogue.consume(first - before, before + rows)
         if kernel.reading == "runs":
             _stream(sweep, step, lane_sliver, row_sliver, waiting)
 
