@@ -32,7 +32,7 @@ def operate(r: Recorder, ufunc: np.ufunc, *args: Any) -> Any:
     if name in ufuncs.COMPARISONS:
         if kind == "complex" and name not in ("equal", "not_equal"):
             raise TypeError("Python's complex numbers have no order")
-        return r.symbol(ufuncs.compare(r, ufunc, *args), "bool")
+        return r.symbol(_compare(r, ufunc, *args), "bool")
     if kind == "bool" and name in _BITWISE:
         return weaken(ufuncs.apply(r, ufunc, *args))
     if name in _DIVISIONS:
@@ -44,6 +44,23 @@ def operate(r: Recorder, ufunc: np.ufunc, *args: Any) -> Any:
     if kind in RANGE and name != "divide":
         return _integer(r, name, *args)
     return weaken(ufuncs.apply(r, ufunc, *args))
+
+
+def _compare(r: Recorder, ufunc: np.ufunc, x: Any, y: Any) -> int:
+    """Python compares an int with a float exactly, so what rounding took from the int breaks a tie."""
+    rounded = ufuncs.compare(r, ufunc, x, y)
+    whole = x if kind_of(x) == "int" else y
+    if {kind_of(x), kind_of(y)} != {"int", "float"} or max(map(abs, bounds_of(whole))) <= 2**53:
+        return rounded
+    if isinstance(whole, Value):
+        low = r.math("bitwise_and", whole._node, r.const(2**11 - 1, INT64))  # The rest fits a float.
+        high = r.cast(r.math("subtract", whole._node, low), FLOAT64)
+        node = r.math("add", r.math("subtract", high, r.force(whole, "float")), r.cast(low, FLOAT64))
+        lost = r.symbol(node, "float")
+    else:
+        lost = float(whole - int(float(whole)))
+    exact = ufuncs.compare(r, ufunc, *((lost, 0) if whole is x else (0, lost)))
+    return r.select(ufuncs.compare(r, np.equal, x, y), exact, rounded)
 
 
 def weaken(x: Any) -> Any:
