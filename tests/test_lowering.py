@@ -79,9 +79,7 @@ def agrees(name, got, args):
     elif name == "logaddexp" or (dtype.kind == "c" and name in ("log1p", "expm1")):
         scale = scale + 1
     limit = tolerance * np.nan_to_num(scale, posinf=info.max) + info.tiny
-    parts = [
-        identical(x, y) | (abs(x - y) <= limit) for x, y in ((got.real, want.real), (got.imag, want.imag))
-    ]
+    parts = [identical(x, y) | (abs(x - y) <= limit) for x, y in ((got.real, want.real), (got.imag, want.imag))]
     good = parts[0] & parts[1]
     if name == "gammaln" or (name == "power" and dtype == "c8"):
         # At the ends of the range the oracle overflows on its way to these results.
@@ -122,10 +120,10 @@ def test_all_pairs_of_bytes(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("target", TARGETS)
-def test_float_division_is_exact_beside_whole_quotients(dtype, target):
+def test_float_division_is_exact_beside_whole_and_half_quotients(dtype, target):
     rng = np.random.default_rng(0)
     y = (rng.uniform(-2, 2, 30000) * rng.choice([1, np.finfo(dtype).tiny / 99, 1e30], 30000)).astype(dtype)
-    x = y * np.floor(2 ** rng.uniform(0, 27, len(y))).astype(dtype)
+    x = y * (np.floor(2 ** rng.uniform(0, 28, len(y))) / 2).astype(dtype)
     x = np.nextafter(x, x * rng.integers(0, 3, len(y)).astype(dtype))
     names = ["fmod", "remainder", "floor_divide"]
     results = Lowered(graph_of(dtype, [(name, 2, dtype) for name in names]), 4, TARGETS[target])(x, y)

@@ -87,13 +87,13 @@ def sign(x: Value) -> Value:
 def fmod(x: Value, y: Value) -> Value:
     """Exact. Only a quotient too long to multiply without rounding goes to the C library."""
     top, bottom = fabs(x).cast(np.float64), fabs(y).cast(np.float64)
-    quotient = floor(top / bottom)
+    quotient = top / bottom + 2.0**52 - 2.0**52
     if x.dtype == F32:
         rest = top - quotient * bottom
     else:
         high = leading(bottom, 26)
         rest = top - quotient * high - quotient * (bottom - high)
-    rest = (rest < 0).select(rest + bottom, rest)  # The division rounded up to a whole number.
+    rest = (rest < 0).select(rest + bottom, rest)  # The quotient was rounded up.
     result = copysign((top < bottom).select(top, rest).cast(x.dtype), x)
     unusual = ((quotient > 2.0**25) | (top > 2.0**1023)) & (bottom > 0)
     return patched((result,), unusual, c_function("fmod"), x, y)[0]

@@ -72,8 +72,6 @@ def c_function(name: str, results: int = 1) -> Callable[..., Planes]:
         if results == 1:
             return (code.emit(F64, 1, f"call double {target}").cast(dtype),)
         pair = code.emit(POINTER, 1, f"call {{double, double}} {target}").ref
-        return tuple(
-            code.emit(F64, 1, f"extractvalue {{double, double}} {pair}, {n}").cast(dtype) for n in (0, 1)
-        )
+        return tuple(code.emit(F64, 1, f"extractvalue {{double, double}} {pair}, {n}").cast(dtype) for n in (0, 1))
 
     return call
