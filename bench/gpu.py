@@ -85,9 +85,7 @@ def gaussian_sum(n: int, d: int, target: float) -> Race:
     X, Y, w, gamma = random(n, d), random(n + 1, d)[1:], random(n), 1 / d
 
     def chunked(x: Any, y: Any, weights: Any) -> Any:
-        return torch.cat(
-            [torch.exp(-gamma * torch.cdist(rows, y) ** 2) @ weights for rows in x.split(_CHUNK)]
-        )
+        return torch.cat([torch.exp(-gamma * torch.cdist(rows, y) ** 2) @ weights for rows in x.split(_CHUNK)])
 
     peer = Peer("chunked PyTorch", waited(chunked, *_tensors(X, Y, w)), target, _agree)
     return Race(waited(hmlp.kernel_sum, X, Y, w, gamma=gamma), [peer], terms=n * n)

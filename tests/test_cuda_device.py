@@ -1,9 +1,11 @@
 """The GPU back end on a real device, against the references, NumPy and the CPU."""
 
+import collections
 import math
 import operator
 from concurrent.futures import ThreadPoolExecutor
 
+import fuzz
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -117,6 +119,30 @@ def test_elementary_functions_are_within_4_ulp(dtype):
         assert (abs(got.get()[:, 0] - want) <= 4 * np.spacing(abs(want).astype(dtype)))[finite].all(), f
 
 
+@pytest.mark.parametrize("first", range(0, 120, 10))
+def test_random_ops_agree_with_the_references(first, monkeypatch):
+    def on_device(function, reference):
+        def call(trans_a, trans_b, A, B, **ops):
+            try:
+                result = function(trans_a, trans_b, sent(A), sent(B), **ops)
+            except TypeError as error:
+                assert "complex" in str(error)
+                tally["complex"] += 1
+                return reference(trans_a, trans_b, A, B, **ops)
+            return tuple(map(cp.asnumpy, result)) if isinstance(result, tuple) else result.get()
+
+        return call
+
+    tally, exact = collections.Counter(), fuzz.agree
+    monkeypatch.setattr(hmlp, "gkmm", on_device(gkmm, gkmm_ref))
+    monkeypatch.setattr(hmlp, "gkrm", on_device(gkrm, gkrm_ref))
+    monkeypatch.setattr(fuzz, "TYPES", [kind for kind in fuzz.TYPES if np.dtype(kind).kind != "c"])
+    monkeypatch.setattr(fuzz, "agree", lambda x, y, rounded: exact(x, y, rounded) | (x == y))  # 0.0 and -0.0.
+    reports = [fuzz.run(seed, tally) for seed in range(first, first + 10)]
+    assert not any(reports), "\n\n".join(filter(None, reports))
+    assert tally["complex"] < 10 * fuzz.DRAWS
+
+
 @pytest.mark.parametrize("tiling", TINY + SPLIT, ids=label)
 @settings(max_examples=10)
 @given(
@@ -142,9 +168,7 @@ def test_shapes_layouts_and_orders(tiling, shape, layouts, flags, dtype):
 
 
 @pytest.mark.parametrize("tiling", dict.fromkeys(entry.tiling for entry in TABLE), ids=label)
-@pytest.mark.parametrize(
-    ("m", "n", "k", "layout"), [(260, 264, 72, "C"), (260, 264, 72, "F"), (131, 259, 67, "C")]
-)
+@pytest.mark.parametrize(("m", "n", "k", "layout"), [(260, 264, 72, "C"), (260, 264, 72, "F"), (131, 259, 67, "C")])
 def test_the_tables_tilings(tiling, m, n, k, layout):
     A, B = numbers(m, k), numbers(k, n)
     with forced(tiling):

@@ -86,9 +86,7 @@ def every_ufunc(x, y, empty):
     graph = graph_of(dtype, loops(dtype))
     nodes = [node._replace(attr=f"v{node.attr[1]}") if node.op == "input" else node for node in graph.nodes]
     step = Op(Graph([Node("input", dtype, (), "a"), Node("input", dtype, (), "b")], [0, 1]))
-    algebra = Algebra(
-        Fold(step, (dtype.type(0),) * 2), Op(Graph(nodes, graph.results)), None, graph.dtypes, True
-    )
+    algebra = Algebra(Fold(step, (dtype.type(0),) * 2), Op(Graph(nodes, graph.results)), None, graph.dtypes, True)
     outs = tuple(empty((len(x), 1, 1), out) for out in graph.dtypes)
     return Problem(algebra, Operand((x[:, None, None],)), Operand((y[:, None, None],)), Store(outs))
 
@@ -120,9 +118,7 @@ def test_large_products_take_one_instruction_and_wide_loads(nvrtc, ops, instruct
 
 def test_only_the_final_multiply_fuses(nvrtc):
     ptx, _ = nvrtc(product(op2=lambda a, b: a * a - b * b))
-    assert (
-        "mul.rn.f32" in ptx and "sub.rn.f32" in ptx
-    )  # An explicit rounding keeps the assembler from fusing.
+    assert "mul.rn.f32" in ptx and "sub.rn.f32" in ptx  # An explicit rounding keeps the assembler from fusing.
     assert "fma" not in ptx
 
 
@@ -149,9 +145,7 @@ def test_every_feature_compiles(nvrtc, tiling):
         stored = stored._replace(
             a=Operand(stored.a.arrays * 2, prepare_op(lambda x, i, p: x[0] - x[1], (np.dtype("i4"),) * 2)),
             start=(outline(2, 3, 64, 64, dtype="f2"),),
-            shortcut=Shortcut(
-                gkmm_algebra(*[np.dtype("i4")] * 2, op1=min, op2=lambda a, b: a).fold.step, hazard
-            ),
+            shortcut=Shortcut(gkmm_algebra(*[np.dtype("i4")] * 2, op1=min, op2=lambda a, b: a).fold.step, hazard),
         )
         assert "shortcut" in dict(plan(stored).kernel.graphs)
         assert (".entry partial" in nvrtc(stored, "sm_75")[0]) == (tiling.split_k > 1)

@@ -64,9 +64,7 @@ def captured(array: Any, dtype: np.dtype) -> Array:
         return cupy.broadcast_to(cupy.asarray(np.asarray(distinct, dtype)), array.shape)
     array = adopt(array, "an array that an op captures")
     if array.device.id != (here := cupy.cuda.Device().id):
-        raise ValueError(
-            f"an op captures an array on GPU {array.device.id}, but the operands are on GPU {here}"
-        )
+        raise ValueError(f"an op captures an array on GPU {array.device.id}, but the operands are on GPU {here}")
     return array.astype(dtype, copy=False)
 
 
@@ -95,8 +93,6 @@ def launch(loaded: Any, name: str, blocks: int, threads: int, shared_bytes: int,
     """Queues one function of a module on the current stream. Its argument is a struct of 8-byte cells."""
     driver = library().cuda.driver
     function = loaded.get_function(name)
-    driver.funcSetAttribute(
-        function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
-    )
+    driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
     words = np.array([cell % 2**64 for cell in cells], np.uint64)
     function((blocks,), (threads,), (words.view([("cells", np.uint64, len(cells))]),), shared_bytes)

@@ -29,7 +29,8 @@ struct Worker {
     State v[TILE_M][TILE_N];
 
     DEVICE Worker(const Args& args, const Batch& batch, u32 warp, u32 lane)
-        : args(args), batch(batch), a(args, batch, memory, warp / (THREADS_N / WARP_N) * WARP_M + lane / WARP_N),
+        : args(args), batch(batch),
+          a(args, batch, memory, warp / (THREADS_N / WARP_N) * WARP_M + lane / WARP_N),
           b(args, batch, memory + PanelA::BYTES, warp % (THREADS_N / WARP_N) * WARP_N + lane % WARP_N) {}
 
     // Starts to read a step that need not be whole, nor follow the last one.
@@ -117,7 +118,8 @@ struct Worker {
             if (!exists(r, c)) continue;
             i64 i = i0 + a.offset(r), j = j0 + b.offset(c);
             Out out[OUT_LANES];
-            EACH(lane, OUT_LANES) out[lane] = convert<Out>(finish(args, fault, v[r][c + lane], i, j + lane, batch.flat));
+            EACH(lane, OUT_LANES)
+                out[lane] = convert<Out>(finish(args, fault, v[r][c + lane], i, j + lane, batch.flat));
             Cursor<Out>(args.views + OUT_VIEW, batch, i, j).write<OUT_LANES>(out);
         }
     }
@@ -201,11 +203,13 @@ template <Pass PASS> DEVICE void work(const Args& args) {
 #endif
     for (; w.j0 < stop; w.j0 += BLOCK_N) {
         constexpr bool FROM_IDENTITY = PASS == PARTIAL || (PASS == WHOLE && LATE_START);
-        EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = FROM_IDENTITY ? identity_v(args, w.fault) : w.initial(r, c);
+        EACH(r, TILE_M) EACH(c, TILE_N)
+            w.v[r][c] = FROM_IDENTITY ? identity_v(args, w.fault) : w.initial(r, c);
         if constexpr (PASS == MERGE) {
 #pragma unroll(TILE_M * TILE_N > 4 ? 1 : 8)
             for (i64 part = 0; part < args.split_k; part++)
-                EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = merge_v(args, w.fault, w.v[r][c], w.partial(part, r, c));
+                EACH(r, TILE_M) EACH(c, TILE_N)
+                    w.v[r][c] = merge_v(args, w.fault, w.v[r][c], w.partial(part, r, c));
         } else {
             w.fold(begin, end, part_n * args.span, REDUCES && w.j0 + BLOCK_N < stop);
         }
@@ -213,7 +217,8 @@ template <Pass PASS> DEVICE void work(const Args& args) {
             EACH(r, TILE_M) EACH(c, TILE_N) if (w.exists(r, c)) w.partial(part_k, r, c) = w.v[r][c];
         } else {
             if constexpr (FROM_IDENTITY)
-                EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = merge_v(args, w.fault, w.initial(r, c), w.v[r][c]);
+                EACH(r, TILE_M) EACH(c, TILE_N)
+                    w.v[r][c] = merge_v(args, w.fault, w.initial(r, c), w.v[r][c]);
 #if REDUCES
             w.reduce();
 #else

@@ -126,9 +126,7 @@ def encode(op: Op, resident: Callable[[Any, np.dtype], Any]) -> list[int]:
     return encoded
 
 
-def function(
-    name: str, graph: Graph, parameters: Mapping[str, str], first_cell: int, first_fault: int
-) -> str:
+def function(name: str, graph: Graph, parameters: Mapping[str, str], first_cell: int, first_fault: int) -> str:
     """`name(args, fault, parameters...)`, which returns the results as a tuple.
 
     `parameters` maps names to C++ types; the graph's input `v1` is member 1 of the parameter `v`. The
@@ -167,9 +165,7 @@ def _expression(node: Node, graph: Graph, places: Mapping[int, int]) -> str:
             terms = [f"{index} * i64(args.values[{cell}])" for cell, index in enumerate(args[1:], first + 1)]
             return f"*(const {kind}*)(args.values[{first}] + ({args[0]} ? {' + '.join(terms) or 0} : 0))"
     operand = graph.nodes[node.args[-1]].dtype
-    return _EXPRESSIONS[operand.kind][node.op].format(
-        *args, T=kind, U="u64" if operand.itemsize == 8 else "u32"
-    )
+    return _EXPRESSIONS[operand.kind][node.op].format(*args, T=kind, U="u64" if operand.itemsize == 8 else "u32")
 
 
 def _bits(scalar: np.generic) -> int:

@@ -154,7 +154,8 @@ template <class Side, int BLOCK, int TILE> struct Panel {
                 EACH(lane, RUN) {
                     Raw raw = held[round][store * RUN + lane];
                     run.lanes[lane] = Side::prepare(args, fault, raw, i + dw + lane, p + dp, batch.flat);
-                    if constexpr (SHORTCUT) found |= hazard(args, fault, Tuple<Element>{run.lanes[lane]}).head;
+                    if constexpr (SHORTCUT)
+                        found |= hazard(args, fault, Tuple<Element>{run.lanes[lane]}).head;
                 }
                 *(decltype(run)*)(to + dp * PITCH + dw) = run;
             }

@@ -97,9 +97,7 @@ def _ops(problem: Problem) -> tuple[dict[str, Op], bool]:
     for op in ops.values():
         for node in op.graph.nodes:
             if node.op == "call":
-                raise TypeError(
-                    f"an op cannot run on a GPU unless it is traced: {op.values[node.attr[0]].reason}"
-                )
+                raise TypeError(f"an op cannot run on a GPU unless it is traced: {op.values[node.attr[0]].reason}")
             lower.scalar_type(node.dtype)
     return ops, quick is not None
 
@@ -126,9 +124,7 @@ def _work(problem: Problem, ops: dict[str, Op]) -> Work:
     )
 
 
-def _access(
-    arrays: Sequence[Array], most_down: int, most_across: int, address: Callable[[Array], int]
-) -> Access:
+def _access(arrays: Sequence[Array], most_down: int, most_across: int, address: Callable[[Array], int]) -> Access:
     """The widest aligned vectors along the axis whose elements lie closest."""
     dtypes = tuple(np.dtype(array.dtype) for array in arrays)
     shape, strides = arrays[0].shape, arrays[0].strides

@@ -102,7 +102,9 @@ template <class U, class T> DEVICE T integer_power(T x, T y) {
     return T(result);
 }
 
-template <class U, class T> DEVICE T left_shift(T x, T y) { return U(y) < 8 * sizeof(T) ? T(U(x) << y) : T(0); }
+template <class U, class T> DEVICE T left_shift(T x, T y) {
+    return U(y) < 8 * sizeof(T) ? T(U(x) << y) : T(0);
+}
 
 template <class U, class T> DEVICE T right_shift(T x, T y) {
     return U(y) < 8 * sizeof(T) ? T(x >> y) : x < 0 ? T(-1) : T(0);

@@ -70,9 +70,7 @@ def generate(kernel: Kernel) -> str:
 
 def _constants(kernel: Kernel) -> str:
     graphs, tiling = dict(kernel.graphs), kernel.tiling
-    counts = [
-        len(access.dtypes) if access else 0 for access in (kernel.a, kernel.b, kernel.out, kernel.start)
-    ]
+    counts = [len(access.dtypes) if access else 0 for access in (kernel.a, kernel.b, kernel.out, kernel.start)]
     loop = tiling.tile_m * tiling.tile_n * max(1, lower.cost(graphs.get("shortcut", graphs["step"])))
     sizes = ("block_m", "block_n", "tile_m", "tile_n", "step", "stages", "resident")
     numbers = {name.upper(): getattr(tiling, name) for name in sizes} | {
@@ -119,9 +117,7 @@ def _ops(kernel: Kernel) -> str:
         optional = optional | _OPTIONAL_C
     lines = [f"using {name} = {lower.tuple_type(dtypes)};" for name, dtypes in tuples.items()]
     for side in "ab":
-        lines.append(
-            f"using Element{side.upper()} = {lower.scalar_type(graphs[f'prepare_{side}'].dtypes[0])};"
-        )
+        lines.append(f"using Element{side.upper()} = {lower.scalar_type(graphs[f'prepare_{side}'].dtypes[0])};")
     cell = fault = 0
     for name, graph in graphs.items():
         lines.append(lower.function(name, graph, _SIGNATURES[name], cell, fault))
