@@ -10,8 +10,8 @@ from sklearn.datasets import load_sample_image
 
 import hmlp
 
-SAMPLES = 4000  # Pixels of each photograph, between which the transport is solved.
-BLUR = 0.05  # The distance between colours below which the plan stops telling them apart.
+SAMPLES = 2000  # Pixels of each photograph, between which the transport is solved.
+BLUR = 0.07  # The distance between colours below which the plan stops telling them apart.
 
 source, palette = (load_sample_image(name).astype(np.float32) / 255 for name in ("china.jpg", "flower.jpg"))
 rng = np.random.default_rng(0)
@@ -20,7 +20,7 @@ X, Y = (rng.choice(image.reshape(-1, 3), SAMPLES, replace=False) for image in (s
 # The plan is exp(gamma * (f[i] + g[j] - |X[i] - Y[j]|^2)). Each step makes its rows, then its columns, sum
 # to 1. Starting with a wide blur saves most of the steps, and a new gamma compiles nothing.
 g = np.zeros(SAMPLES, np.float32)
-for blur in np.geomspace(1, BLUR, 20).tolist() + [BLUR] * 40:
+for blur in np.geomspace(1, BLUR, 30).tolist() + [BLUR] * 120:
     gamma = 1 / blur**2
     f = -hmlp.kernel_logsumexp(X, Y, gamma * g, gamma=gamma) / gamma
     g = -hmlp.kernel_logsumexp(Y, X, gamma * f, gamma=gamma) / gamma

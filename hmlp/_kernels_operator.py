@@ -74,3 +74,6 @@ class KernelOperator(LinearOperator):
         if self._shift:
             product = product + self._shift * columns.astype(product.dtype, copy=False)
         return product.astype(np.result_type(dtype, self._shift), copy=False)
+
+
+__test__ = {"KernelOperator": KernelOperator.__doc__}  # doctest passes over a class that names another module.
