@@ -76,7 +76,7 @@ def against_scikit_learn(metric: str, d: int) -> Race:
     X, Y = clouds(N, N, d, "float64", lambda rng, n, d: rng.uniform(-1.5, 1.5, (n, d)))
     if metric == "nan_euclidean":
         X[X > 1.3] = Y[Y > 1.3] = np.nan
-    peer = Peer("scikit-learn", lambda: pairwise_distances(X, Y, metric))
+    peer = Peer("scikit-learn", lambda: pairwise_distances(X, Y, metric), slow=True)
     return Race(lambda: hmlp.cdist(X, Y, metric), [peer], N * N * d)
 
 
@@ -113,11 +113,13 @@ def faiss_search(Y: np.ndarray, X: np.ndarray, target: float | None, metric: str
     import faiss
 
     index = (faiss.IndexFlatL2 if metric == "euclidean" else faiss.IndexFlatIP)(Y.shape[1])
+    if metric == "cosine":
+        X, Y = (points / np.linalg.norm(points, axis=1, keepdims=True) for points in (X, Y))
     index.add(Y)
 
     def run() -> tuple[np.ndarray, np.ndarray]:
         values, indices = index.search(X, K)
-        return np.sqrt(values) if metric == "euclidean" else values, indices
+        return np.sqrt(values) if metric == "euclidean" else 1 - values if metric == "cosine" else values, indices
 
     return Peer("faiss", run, target, same_neighbours)
 
@@ -126,6 +128,15 @@ def neighbours(d: int, target: float | None, metric: str = "euclidean") -> Race:
     X, Y = clouds(QUERIES, POINTS, d, "float32")
     peers = [faiss_search(Y, X, target, metric)]
     return Race(lambda: hmlp.knn(X, Y, K, metric), peers, QUERIES * POINTS * d, ("fma", np.float32))
+
+
+def double_neighbours() -> Race:
+    from sklearn.neighbors import NearestNeighbors
+
+    X, Y = clouds(QUERIES, POINTS, 64, "float64")
+    model = NearestNeighbors(n_neighbors=K, algorithm="brute").fit(Y)
+    peer = Peer("scikit-learn", lambda: model.kneighbors(X), None, same_neighbours)
+    return Race(lambda: hmlp.knn(X, Y, K), [peer], QUERIES * POINTS * 64)
 
 
 def hard_neighbours(cloud: Cloud) -> Race:
@@ -191,6 +202,8 @@ ROWS: Rows = {
     },
     "pdist euclidean 3000 d=200": condensed,
     **{f"knn 5000×50000 d={d}": partial(neighbours, d, target) for d, target in ((8, 3), (64, 1.7), (256, 1.2))},
+    "knn float64 5000×50000 d=64": double_neighbours,
+    "knn cosine 5000×50000 d=64": partial(neighbours, 64, None, "cosine"),
     "knn inner_product 5000×50000 d=64": partial(neighbours, 64, None, "inner_product"),
     "knn packed hamming 5000×50000, 256 bits": packed_bits,
     **{f"hard knn 5000×50000 d=64, {name}": partial(hard_neighbours, cloud) for name, cloud in HARD.items()},

@@ -89,6 +89,8 @@ def test_sums_that_share_a_root_are_a_tie(monkeypatch):
     Y = np.float32([[1, 2**-11.5]] + [[1, 0]] * 30)
     assert cdist(Y[:2], Y[:1] * 0, "sqeuclidean").tolist() == [[1 + 2**-23], [1]]
     assert_same(knn(Y[:1] * 0, Y, 2), (np.float32([[1, 1]]), [[0, 1]]))
+    Y = np.vstack([Y[[0] * 30], Y[1:3]])
+    assert_same(knn(Y[:1] * 0, Y, 2), (np.float32([[1, 1]]), [[0, 1]]))
 
 
 @pytest.mark.parametrize("metric", ["cityblock", "chebyshev", "jaccard", "hamming", "canberra", "haversine"])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hmlp._distances.problems import algebra_of, centred, central_point, on_host
+from hmlp._distances.problems import algebra_of, central_point, centred, on_host
 from hmlp._execute import dispatch
 from hmlp._metric import Metric
 from hmlp._operands import Array, allocate, native
@@ -105,7 +105,7 @@ def variances(population: Sequence[Array]) -> np.ndarray:
 def covariance(population: Sequence[Array]) -> np.ndarray:
     count, mean = _mean(population)
     columns = [centred(points.T, mean, along_width=True) for points in population]
-    return sum(on_host(_product(each, each)) for each in columns) / np.float64(count - 1)
+    return np.sum([on_host(_product(each, each)) for each in columns], axis=0) / (count - 1)
 
 
 def _mean(population: Sequence[Array]) -> tuple[int, np.ndarray]:

@@ -92,10 +92,11 @@ def pdist(X: ArrayLike, metric: str | Metric = "euclidean", *, out: Any = None, 
 
 
 def _distances(measure: Measure, X: Array, Y: Array, shape: tuple[int, ...], out: Any) -> Any:
-    dtypes, is_tuple = (measure.dtype,), False
     if measure.dtype is None:
         algebra = algebra_of(measure.formula.ops, X.dtype, Y.dtype)
         dtypes, is_tuple = algebra.dtypes, algebra.is_tuple
+    else:
+        dtypes, is_tuple = (measure.dtype,), False
     if out is None:
         results = tuple(allocate(shape, dtype, like=X, hint=_HINT) for dtype in dtypes)
     elif is_tuple and not (isinstance(out, tuple) and len(out) == len(dtypes)):

@@ -117,17 +117,17 @@ def _inverse_covariance(space: Space) -> np.ndarray:
 def nan_euclidean(space: Space, squared: bool = False, missing_values: float = math.nan) -> Formula:
     if not isinstance(missing_values, numbers.Real):
         raise TypeError(f"missing_values must be a number, not {type(missing_values).__name__}")
-    dimension, marker = space.dtype.type(space.dimension), space.dtype.type(missing_values)
+    zero, one, dimension, marker = map(space.dtype.type, (0, 1, space.dimension, missing_values))
     marked_by_nan = math.isnan(marker)
 
     def present(x: Any, y: Any) -> Any:
         return (x == x) & (y == y) if marked_by_nan else (x != marker) & (y != marker)
 
     def ops(tame: bool) -> Metric:
-        op2, _, root = squares(space.dtype, tame, None, lambda x, y: x - y if present(x, y) else 0)
+        op2, _, root = squares(space.dtype, tame, None, lambda x, y: np.where(present(x, y), x - y, zero))
 
         def terms(x: Any, y: Any, p: Any) -> Any:
-            count = space.dtype.type(present(x, y))
+            count = np.where(present(x, y), one, zero)
             return (count, op2(x, y, p)) if tame else (count, *op2(x, y, p))
 
         def distance(v: Any) -> Any:
@@ -293,7 +293,7 @@ def hamming(space: Space, w: Weights = None, packed: bool = False) -> Formula:
     if packed or all(dtype.kind == "b" for dtype in space.given):
         return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: one / total, packed)
     total, real = _total(space, w), space.dtype.type
-    return Formula(Metric(_weighted(lambda x, y: real(x != y), w), opkernel=lambda v: v / total))
+    return Formula(Metric(_weighted(lambda x, y: real(1) if x != y else real(0), w), opkernel=lambda v: v / total))
 
 
 @metric("jacc", "ja", "j")

@@ -201,8 +201,8 @@ def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tupl
         others = "" if skip is None else " other than the query itself"
         raise ValueError(f"k is {k}, but the number of points{others} is only {available}")
     algebra, dtype = search.algebra(X)
-    values, indices = search.nearest(X, k, skip, algebra)
-    return _as_distances(search, values, dtype), indices
+    found = search.nearest(X, k, skip, algebra)
+    return _as_distances(search, found.values, dtype), found.indices
 
 
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:

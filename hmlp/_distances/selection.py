@@ -1,20 +1,22 @@
 """Finds each query's nearest points: directly, or by a cheaper ranking whose outcome is then proved.
 
 A sieve gives each query a few more candidates than it needs, their distances exactly as the direct search
-computes them, and a floor: any other point is at least that far, or comes after a candidate at its own
-distance. If the k-th candidate is below the floor, the first k are the answer. Other queries are searched
-directly. The results are therefore the same, to the bit, whichever way a query goes.
+computes them, and a floor: any other point is at least that far, or is ordered after all the candidates. If
+the k-th candidate is below the floor, the first k are the answer. Other queries are searched directly. The
+results are therefore the same, to the bit, whichever way a query goes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from hmlp._distances.expansion import Expansion
+from hmlp._distances.formula import Quadratic
 from hmlp._distances.measure import Measure, Points
 from hmlp._distances.problems import algebra_of
 from hmlp._metric import Metric
@@ -24,13 +26,10 @@ from hmlp.gkmx.problem import Nearest, Problem, Store
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra
 
-Skip = np.ndarray | None
-Sieve = Callable[[Points, int, Skip], tuple[np.ndarray, np.ndarray, np.ndarray]]
-
-LEAST_QUERIES = 32  # Fewer do not repay a sieve's extra passes over Y.
+LEAST_QUERIES = 64  # Fewer do not repay a sieve's extra passes over Y.
 LEAST_POINTS_PER_CANDIDATE = 256  # Recomputing a candidate costs about a hundred of the sieve's comparisons.
 LEAST_DIMENSION = 8  # Below it, the expansion saves less than its recomputation costs.
-FIRST_CHUNK = 256  # Queries, enough to show whether the sieve works on this data.
+FIRST_CHUNK = 96  # Queries, enough to show whether a sieve works on this data.
 
 _LONGEST_FLOAT32_PRODUCT = 8192  # Past it, the error bound is as wide as the gaps between neighbours.
 _CHUNK_CANDIDATES = 1 << 19
@@ -38,14 +37,24 @@ _GATHERED_BYTES = 1 << 22
 _TOLERATED_FAILURES = 0.25  # With more, sieving first is no quicker than the direct search alone.
 
 
+class Candidates(NamedTuple):
+    distances: np.ndarray  # (queries, count)
+    indices: np.ndarray
+    floors: np.ndarray  # (queries,)
+
+
+Sieve = Callable[[Points, np.ndarray | None], Candidates]  # Takes the queries, and the j that each skips.
+
+
 class Search:
     """The neighbours of any queries among one point set."""
 
     def __init__(self, measure: Measure, Y: Points) -> None:
         self.measure, self.Y = measure, Y
+        self._expansions: dict[np.dtype, Expansion | None] = {}
 
     def algebra(self, X: Points) -> tuple[Algebra, np.dtype]:
-        """Ops whose value is a float that is less for a nearer point, and the dtype of the metric's own value."""
+        """Ops that give a float which is less for a nearer point, and the dtype of the metric's own value."""
         ops, dtype = self.measure.ops(X, self.Y), self.measure.dtype
         if self.measure.formula.descending:
             ops = replace(ops, opkernel=lambda v: -v)
@@ -60,65 +69,79 @@ class Search:
             algebra = algebra_of(ops, X.dtype, self.Y.dtype, np.float64)
         return algebra, dtype
 
-    def nearest(self, X: Points, k: int, skip: Skip, algebra: Algebra) -> tuple[np.ndarray, np.ndarray]:
+    def nearest(self, X: Points, k: int, skip: np.ndarray | None, algebra: Algebra) -> Nearest:
         hint = "ask for fewer neighbours, or pass the queries in parts"
         indices = allocate((len(X), k), np.int64, hint=hint)
-        values = allocate((len(X), k), algebra.dtypes[0], hint=hint)
+        result, done = Nearest(allocate((len(X), k), algebra.dtypes[0], hint=hint), indices, skip), 0
         with tracking(X.array.size * len(self.Y)):
-            sieve, count = self._sieve(X, k, algebra)
-            start, size = 0, FIRST_CHUNK
-            while sieve is not None and start < len(X):
-                rows = slice(start, start + size)
-                failed = start + _sifted(sieve, count, X[rows], _part(skip, rows), values[rows], indices[rows])
-                if len(failed):
-                    sink = Nearest(values[failed], indices[failed], _part(skip, failed))
-                    engine.run(self.measure.problem(algebra, X[failed], self.Y, sink))
-                    values[failed], indices[failed] = sink.values, sink.indices
-                if len(failed) > _TOLERATED_FAILURES * size:
-                    sieve = None
-                start, size = start + size, max(FIRST_CHUNK, min(32 * size, _CHUNK_CANDIDATES // count))
-            if start < len(X):
-                sink = Nearest(values[start:], indices[start:], _part(skip, slice(start, None)))
-                engine.run(self.measure.problem(algebra, X[start:], self.Y, sink))
-        return values, indices
+            for sieve in self._sieves(X, k, algebra):
+                done += self._sift(sieve, algebra, X[done:], _part(result, slice(done, None)))
+                if done == len(X):
+                    return result
+            engine.run(self.measure.problem(algebra, X[done:], self.Y, _part(result, slice(done, None))))
+        return result
 
-    @cached_property
-    def _expansion(self) -> Expansion | None:
-        assert self.measure.formula.quadratic is not None and self.measure.dtype is not None
-        # Only a bound is wanted of it, so float32 serves even where the distances are summed in float64.
-        narrow = self.measure.dtype.itemsize <= 4 and self.Y.array.shape[1] <= _LONGEST_FLOAT32_PRODUCT
-        dtype = np.dtype(np.float32) if narrow else self.Y.dtype
-        expansion = Expansion(self.Y, self.measure.formula.quadratic.w, dtype)
-        return None if expansion.may_overflow(expansion.y_norms).any() else expansion
+    def _sift(self, sieve: Sieve, algebra: Algebra, X: Points, result: Nearest) -> int:
+        """Answers queries, in growing chunks, until the sieve proves too few. Gives how many it answered."""
+        done, size = 0, FIRST_CHUNK
+        while done < len(X):
+            queries, sink = X[done : done + size], _part(result, slice(done, done + size))
+            with np.errstate(all="ignore"):
+                failed = _keep_best(sieve(queries, sink.skip), sink)
+            is_futile = len(failed) > _TOLERATED_FAILURES * len(queries)
+            if is_futile and not done:
+                break
+            if len(failed):
+                again = _part(sink, failed)
+                engine.run(self.measure.problem(algebra, queries[failed], self.Y, again))
+                sink.values[failed], sink.indices[failed] = again.values, again.indices
+            done += len(queries)
+            if is_futile:
+                break
+            size = max(FIRST_CHUNK, min(64 * size, _CHUNK_CANDIDATES // sink.values.shape[1]))
+        return done
 
-    def _sieve(self, X: Points, k: int, algebra: Algebra) -> tuple[Sieve | None, int]:
-        """The quickest sieve for these queries, if one is worth using, and how many candidates to ask of it."""
-        formula, dimension = self.measure.formula, X.array.shape[1]
+    def _sieves(self, X: Points, k: int, algebra: Algebra) -> Iterator[Sieve]:
+        """Those that are worth trying on these queries, the quickest first."""
+        quadratic, tame, dimension = self.measure.formula.quadratic, self.measure.formula.tame, X.array.shape[1]
         count = k + 1 + k // 16 + min(3, dimension // 32)  # The error bound grows with the dimension.
-        if formula.quadratic is None or len(X) < LEAST_QUERIES or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
-            return None, 0
-        if dimension >= LEAST_DIMENSION and self._expansion is not None:
-            return lambda *query: self._by_expansion(algebra, *query), count
-        if formula.tame is not None and self.measure.is_tame(X, self.Y):
-            return lambda *query: self._by_squares(algebra.dtypes[0], *query), k + 1
-        return None, 0
+        if quadratic is None or len(X) < LEAST_QUERIES or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
+            return
+        # Only a bound is wanted of the products, so float32 often serves for float64 points too.
+        for dtype in dict.fromkeys([np.dtype(np.float32), self.Y.dtype]):
+            fits = LEAST_DIMENSION <= dimension and (dimension <= _LONGEST_FLOAT32_PRODUCT or dtype.itemsize > 4)
+            if fits and (expansion := self._expansion(quadratic, dtype)):
+                yield partial(self._by_expansion, expansion, quadratic, algebra, count)
+        if tame is not None and self.measure.is_tame(X, self.Y):
+            yield partial(self._by_squares, Metric(tame.op2), algebra.dtypes[0], k + 1)
 
-    def _by_squares(
-        self, dtype: np.dtype, X: Points, count: int, skip: Skip
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _expansion(self, quadratic: Quadratic, dtype: np.dtype) -> Expansion | None:
+        if dtype not in self._expansions:
+            expansion = Expansion(self.Y, quadratic.w, dtype)
+            self._expansions[dtype] = None if expansion.may_overflow(expansion.y_norms).any() else expansion
+        return self._expansions[dtype]
+
+    def _by_squares(self, ops: Metric, dtype: np.dtype, count: int, X: Points, skip: np.ndarray | None) -> Candidates:
         """Ranks without the square root, which can give two sums the same distance."""
-        assert self.measure.formula.tame is not None
-        algebra = algebra_of(Metric(self.measure.formula.tame.op2), X.dtype, self.Y.dtype)
         sums, indices = np.empty((len(X), count), X.dtype), np.empty((len(X), count), np.int64)
+        algebra = algebra_of(ops, X.dtype, self.Y.dtype)
         engine.run(self.measure.problem(algebra, X, self.Y, Nearest(sums, indices, skip)))
-        floors = np.sqrt(np.nextafter(sums[:, -1], np.inf))
-        return np.sqrt(sums).astype(dtype, copy=False), indices, floors.astype(dtype)
+        distances = np.sqrt(sums).astype(dtype, copy=False)
+        # Other points with the last sum follow the last candidate, so they cannot enter if that stays last.
+        stays_last = ((distances < distances[:, -1:]) | (indices <= indices[:, -1:])).all(axis=1)
+        beyond = np.sqrt(np.nextafter(sums[:, -1], np.inf)).astype(dtype)
+        return Candidates(distances, indices, np.where(stays_last, beyond, distances[:, -1]))
 
     def _by_expansion(
-        self, algebra: Algebra, X: Points, count: int, skip: Skip
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        assert self._expansion is not None and self.measure.formula.quadratic is not None
-        indices, bounds = self._expansion.candidates(X, count, skip)
+        self,
+        expansion: Expansion,
+        quadratic: Quadratic,
+        algebra: Algebra,
+        count: int,
+        X: Points,
+        skip: np.ndarray | None,
+    ) -> Candidates:
+        indices, bounds = expansion.candidates(X, count, skip)
         distances = np.empty((len(X), 1, count), algebra.dtypes[0])
         step = max(1, _GATHERED_BYTES // (count * self.Y.array[0].nbytes))
         for start in range(0, len(X), step):
@@ -128,23 +151,22 @@ class Search:
         # The direct sum, and then the distance, may each be rounded down.
         bounds *= 1 - (X.array.shape[1] + 8) * float(np.finfo(X.dtype).eps)
         info = np.finfo(distances.dtype)
-        floors = self.measure.formula.quadratic.floor(bounds) * (1 - 2 * float(info.eps)) - info.smallest_normal
-        return distances[:, 0], indices, floors
+        floors = quadratic.floor(bounds) * (1 - 2 * float(info.eps)) - info.smallest_normal
+        return Candidates(distances[:, 0], indices, floors)
 
 
-def _sifted(sieve: Sieve, count: int, X: Points, skip: Skip, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Writes the best candidates into `values` and `indices`, and gives the rows that are not proved."""
-    with np.errstate(all="ignore"):
-        distances, found, floors = sieve(X, count, skip)
+def _keep_best(candidates: Candidates, sink: Nearest) -> np.ndarray:
+    """Writes each query's best candidates into the sink, and gives the rows that are not proved."""
+    distances, indices, floors = candidates
     before, after = distances[:, :-1], distances[:, 1:]
-    ordered = (before < after) | ((before == after) & (found[:, :-1] < found[:, 1:]))
+    ordered = (before < after) | ((before == after) & (indices[:, :-1] < indices[:, 1:]))
     rows = np.flatnonzero(~ordered.all(axis=1))
-    order = rows[:, None], np.lexsort((found[rows], distances[rows]))
-    distances[rows], found[rows] = distances[order], found[order]
-    k = values.shape[1]
-    values[...], indices[...] = distances[:, :k], found[:, :k]
-    return np.flatnonzero(~(values[:, -1] < floors))
+    order = rows[:, None], np.lexsort((indices[rows], distances[rows]))
+    distances[rows], indices[rows] = distances[order], indices[order]
+    k = sink.values.shape[1]
+    sink.values[...], sink.indices[...] = distances[:, :k], indices[:, :k]
+    return np.flatnonzero(~(sink.values[:, -1] < floors))
 
 
-def _part(skip: Skip, rows: slice | np.ndarray) -> Skip:
-    return None if skip is None else skip[rows]
+def _part(sink: Nearest, rows: slice | np.ndarray) -> Nearest:
+    return Nearest(sink.values[rows], sink.indices[rows], None if sink.skip is None else sink.skip[rows])
