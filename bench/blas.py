@@ -40,7 +40,6 @@ def strassen(n: int) -> Race:
     return Race(
         lambda: product(A, B, strassen=True),
         [Peer("our classical product", lambda: product(A, B), target=1.05)],
-        rounds=2,
     )
 
 

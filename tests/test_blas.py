@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import hmlp
 from hmlp import blas
-from hmlp.blas._solve import BLOCK
-from hmlp.blas._substitution import WIDTH
+from hmlp.blas._substitution import MAX_ROWS as BLOCK
 
 LETTERS = {np.float32: "s", np.float64: "d", np.complex64: "c", np.complex128: "z"}
 precisions = pytest.mark.parametrize("dtype", LETTERS)
@@ -91,7 +90,7 @@ def test_syrk_and_herk_with_every_flag(name, dtype):
 
 @precisions
 def test_trsm_with_every_flag(dtype):
-    sizes = [(1, 1), (BLOCK, 3), (BLOCK + 1, WIDTH + 1), (3 * BLOCK + 7, 19)]
+    sizes = [(1, 1), (BLOCK, 3), (BLOCK + 1, 65), (2 * BLOCK + 7, 19)]
     for (n, count), side, lower, trans_a, diag in product(sizes, (0, 1), (0, 1), range(3), (0, 1)):
         a = random((n, n), dtype) / n
         np.fill_diagonal(a, np.nan if diag else random((n,), dtype) / 4 + 2)
@@ -235,7 +234,7 @@ def test_trsm_gives_infinity_for_a_zero_pivot():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_trsm_is_backward_stable_on_an_ill_conditioned_triangle(dtype):
-    n = 2 * BLOCK + 5
+    n = BLOCK + 5
     L = np.tril(random((n, n), dtype))
     exact = L.astype(complex)
     assert np.linalg.cond(exact) > 1e9

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,7 +19,7 @@ from hmlp.blas._arguments import (
     scalar,
 )
 from hmlp.blas._factors import general
-from hmlp.blas._substitution import WIDTH, substitute
+from hmlp.blas._substitution import MAX_ROWS, substitute
 from hmlp.gkmx import engine
 from hmlp.gkmx.launch import on_pool
 from hmlp.gkmx.options import current, options
@@ -25,7 +27,9 @@ from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra
 
-BLOCK = 32  # Rows of a diagonal block: substitution costs more in a larger one, engine calls in a smaller.
+Fill = Callable[[slice], None]
+
+_SLAB_WIDTH = 64  # Each thread packs the whole triangle, which fewer columns would not repay.
 # A slab must be worth waking a thread for, and short enough that Ctrl-C need not wait long for that thread.
 _SLAB_TERMS = 1 << 21, 1 << 31
 
@@ -80,45 +84,54 @@ def trsm(
     a, b = matrix(a, "a"), as_array(b, "b")
     check_square(a, columns(b, "b"), side)
     out = destination(b, overwrite_b, b.shape, precision(alpha, a, b))
+    in_place = out is b
     if alpha == 0 or out.size == 0:
         out[...] = 0
         return out
 
-    a = detached(a, (out,))
-    if alpha != 1:
-        with np.errstate(all="ignore"):
-            np.multiply(b, alpha, out=out, dtype=out.dtype)
-    elif out is not b:
-        out[...] = b
     # A solve from the right is the transpose of one from the left.
     transposed = bool(trans_a) != bool(side)
-    x = columns(out, "b")
-    system = _System(a.T if transposed else a, x.T if side else x, bool(lower) != transposed, trans_a == 2, bool(diag))
+    a, x, b = detached(a, (out,)), columns(out, "b"), columns(b, "b")
+    if side:
+        x, b = x.T, b.T
+
+    def fill(slab: slice) -> None:
+        if alpha != 1:
+            with np.errstate(all="ignore"):
+                np.multiply(b[:, slab], alpha, out=x[:, slab], dtype=x.dtype)
+        elif not in_place:
+            x[:, slab] = b[:, slab]
+
+    system = _System(a.T if transposed else a, x, bool(lower) != transposed, trans_a == 2, bool(diag))
     with tracking(len(a) * x.size // 2):
-        system.solve(slice(0, len(a)), slice(0, x.size // len(a)))
+        system.solve(slice(0, len(a)), slice(0, x.shape[1]), fill)
     return out
 
 
 class _System:
-    """`triangle @ x = b`, where `x` is contiguous in either order and starts out as b."""
+    """`triangle @ x = b`, solved in place in `x`."""
 
     def __init__(self, triangle: np.ndarray, x: np.ndarray, lower: bool, conjugate: bool, unit: bool) -> None:
         self.triangle, self.x, self.lower, self.conjugate, self.unit = triangle, x, lower, conjugate, unit
-        self.parts = x.ravel(order="K").view(x.real.dtype)
         self.negate = general(triangle, x.dtype, conjugate=conjugate, negate=True).prepare
         # Never regrouped, so that a column's solution does not depend on the slab in which it lies.
         algebra = gkmm_algebra(x.dtype, x.dtype)
         self.algebra = algebra._replace(fold=algebra.fold._replace(identity=None, merge=None))
 
-    def solve(self, rows: slice, slab: slice) -> None:
-        """Solves those rows of those columns, once all that the other rows contribute is subtracted."""
+    def solve(self, rows: slice, slab: slice, fill: Fill | None = None) -> None:
+        """Solves those rows of those columns, once all that the other rows contribute is subtracted.
+
+        `fill` first puts b in the columns, on the thread that will use them.
+        """
         size, width = rows.stop - rows.start, slab.stop - slab.start
         threads, terms = current().threads, size * size * width // 2
-        if threads > 1 and width >= threads * WIDTH and _SLAB_TERMS[0] <= terms // threads <= _SLAB_TERMS[1]:
-            return self._solve_in_slabs(rows, width, terms, threads)
-        if size <= BLOCK:
+        if threads > 1 and width >= threads * _SLAB_WIDTH and _SLAB_TERMS[0] <= terms // threads <= _SLAB_TERMS[1]:
+            return self._solve_in_slabs(rows, width, terms, threads, fill)
+        if fill:
+            fill(slab)
+        if size <= MAX_ROWS:
             return self._substitute(rows, slab)
-        middle = rows.start + -(-size // BLOCK) // 2 * BLOCK
+        middle = rows.start + -(-size // MAX_ROWS) // 2 * MAX_ROWS
         first, second = slice(rows.start, middle), slice(middle, rows.stop)
         if not self.lower:
             first, second = second, first
@@ -128,25 +141,20 @@ class _System:
         engine.run(Problem(self.algebra, coupling, solved, Store(rest), start=rest))
         self.solve(second, slab)
 
-    def _solve_in_slabs(self, rows: slice, width: int, terms: int, threads: int) -> None:
+    def _solve_in_slabs(self, rows: slice, width: int, terms: int, threads: int, fill: Fill | None) -> None:
         """Gives each thread columns of its own, so that the substitutions run side by side too."""
         blocking = current().blocking
 
         def work(thread: int) -> None:
             with options(threads=1, blocking=blocking):
-                self.solve(rows, slice(width * thread // threads, width * (thread + 1) // threads))
+                self.solve(rows, slice(width * thread // threads, width * (thread + 1) // threads), fill)
 
         with tracking(terms) as bar:
             on_pool(work, threads)
             bar.advance(terms - terms // threads)  # The engine has counted this thread's share.
 
     def _substitute(self, rows: slice, slab: slice) -> None:
-        x, parts = self.x, self.parts
-        direction = 1 if self.lower else -1  # Read backwards, an upper triangle is a lower one.
-        block = np.array(self.triangle[rows, rows][::direction, ::direction], x.dtype, order="C")
+        block = np.array(self.triangle[rows, rows], self.x.dtype, order="C")
         if self.conjugate:
             np.conjugate(block, out=block)
-        triangle = block[..., None].view(parts.dtype)
-        row_step, column_step = (stride // parts.itemsize for stride in x.strides)
-        first = (rows.start if self.lower else rows.stop - 1) * row_step + slab.start * column_step
-        substitute(triangle, self.unit, parts, first, direction * row_step, column_step, slab.stop - slab.start)
+        substitute(block, self.lower, self.unit, self.x[rows, slab])

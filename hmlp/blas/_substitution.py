@@ -1,82 +1,132 @@
-"""Forward substitution on a small diagonal block, with vector lanes along the right-hand sides.
+"""Generates substitution on a small diagonal block, with vector lanes along the right-hand sides.
 
-A complex system is solved as a real one of twice the size, with 2 by 2 blocks on its diagonal, so one
-compiled function for each real dtype serves every layout and flag.
+The right-hand sides pass through a tile that stays in L1, so one routine for each dtype serves every layout.
 """
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+
 import numpy as np
 
-from hmlp.packing.compiled import cached
+from hmlp.microkernels.cpu import Target, host
+from hmlp.microkernels.ir import I64, POINTER, Function, Value, Variable
+from hmlp.microkernels.jit import Compiled
 
-WIDTH = 64  # Right-hand sides in a tile, which must stay in L1.
+MAX_ROWS = 64
+_ROW_BYTES = 256  # Of the tile: eight AVX2 registers, which is enough to hide an fma's latency.
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)
 
 
-@cached
-def substitute(
-    triangle: np.ndarray, unit: bool, x: np.ndarray, first: int, row_step: int, column_step: int, count: int
-) -> None:
-    """Overwrites `count` right-hand sides with their solutions.
+def substitute(triangle: np.ndarray, lower: bool, unit: bool, x: np.ndarray) -> None:
+    """Overwrites `x` with the solutions. `triangle` is C-contiguous, and of `x`'s dtype."""
+    assert len(triangle) <= MAX_ROWS
+    routine = _compiled(x.dtype, host().target)
+    _SIGNATURE(routine.address)(triangle.ctypes.data, lower, unit, x.ctypes.data, *x.shape, *x.strides)
 
-    `triangle` is lower, of shape (rows, rows, parts), where a complex number has two parts. Part r of
-    element (i, j) of the right-hand sides is `x[first + i * row_step + j * column_step + r]`.
-    """
-    rows, _, parts = triangle.shape
-    size = rows * parts
-    real = np.empty((size, size), x.dtype)
-    for i in range(rows):
-        for p in range(i):
-            if parts == 1:
-                real[i, p] = triangle[i, p, 0]
-            else:
-                real[2 * i, 2 * p] = real[2 * i + 1, 2 * p + 1] = triangle[i, p, 0]
-                real[2 * i, 2 * p + 1] = -triangle[i, p, 1]
-                real[2 * i + 1, 2 * p] = triangle[i, p, 1]
-    offsets = np.empty(size, np.int64)
-    for i in range(size):
-        offsets[i] = first + i // parts * row_step + i % parts
-    tile = np.empty((size, WIDTH), x.dtype)
 
-    for column in range(0, count, WIDTH):
-        width = min(WIDTH, count - column)
-        for i in range(size):
-            origin = offsets[i] + column * column_step
-            for j in range(width):
-                tile[i, j] = x[np.uint64(origin + j * column_step)]
+@cache
+def _compiled(dtype: np.dtype, target: Target) -> Compiled:
+    return Compiled(_generate(dtype), target)
 
-        for row in range(rows):
-            solved = row * parts
-            for i in range(solved, solved + parts):
-                # Four terms at a time, so that the row is loaded and stored a quarter as often.
-                for p in range(0, solved - 3, 4):
-                    t0, t1, t2, t3 = real[i, p], real[i, p + 1], real[i, p + 2], real[i, p + 3]
-                    for j in range(width):
-                        near = t0 * tile[p, j] + t1 * tile[p + 1, j]
-                        tile[i, j] -= near + (t2 * tile[p + 2, j] + t3 * tile[p + 3, j])
-                for p in range(solved - solved % 4, solved):
-                    t0 = real[i, p]
-                    for j in range(width):
-                        tile[i, j] -= t0 * tile[p, j]
-            if unit:
-                continue
 
-            # A reciprocal of the pivot could overflow, and so could its squared modulus, so scale it first.
-            re, im = triangle[row, row, 0], triangle[row, row, parts - 1]
-            if parts == 1 or im == 0:
-                for i in range(solved, solved + parts):
-                    for j in range(width):
-                        tile[i, j] /= re
-            else:
-                larger = max(abs(re), abs(im))
-                re, im = re / larger, im / larger
-                re, im = re / (re * re + im * im), im / (re * re + im * im)
-                for j in range(width):
-                    u, v = tile[solved, j], tile[solved + 1, j]
-                    tile[solved, j] = (u * re + v * im) / larger
-                    tile[solved + 1, j] = (v * re - u * im) / larger
+def _generate(dtype: np.dtype) -> Function:
+    code = Function("substitute", [POINTER, I64, I64, POINTER, I64, I64, I64, I64])
+    triangle, lower, unit, x, rows, count, row_stride, column_stride = code.arguments
+    real, lanes = np.finfo(dtype).dtype, _ROW_BYTES // dtype.itemsize
+    parts = range(dtype.itemsize // real.itemsize)  # A row of the tile has the real parts, then the imaginary.
+    side = 32 // real.itemsize  # Of the squares that are transposed.
+    tile = code.buffer(MAX_ROWS * _ROW_BYTES)
 
-        for i in range(size):
-            origin = offsets[i] + column * column_step
-            for j in range(width):
-                x[np.uint64(origin + j * column_step)] = tile[i, j]
+    def cell(i: Value, part: int) -> Value:
+        return tile + (i * _ROW_BYTES + part * lanes * real.itemsize)
+
+    def coefficient(i: Value, p: Value) -> list[Value]:
+        return [(triangle + ((i * rows + p) * dtype.itemsize + n * real.itemsize)).load(real) for n in parts]
+
+    def move_squares(columns: Value, inwards: bool) -> None:
+        """A whole tile of contiguous columns, transposed in registers."""
+        with code.loop(0, lanes, side) as j, code.loop(0, rows * len(parts), side) as i:
+            outside = [columns + ((j + n) * column_stride + i * real.itemsize) for n in range(side)]
+            inside = [tile + ((i + n) * lanes + j) * real.itemsize for n in range(side)]
+            sources, targets = (outside, inside) if inwards else (inside, outside)
+            for target, line in zip(targets, _transposed([at.load(real, side) for at in sources]), strict=True):
+                target.store(line)
+            for address in outside if inwards else ():
+                (address + lanes * column_stride).prefetch()  # The next tile's.
+
+    def move_rows(columns: Value, inwards: bool) -> None:
+        """A whole tile of contiguous rows."""
+        order = np.arange(lanes * len(parts)).reshape(lanes, -1).T.ravel()
+        with code.loop(0, rows) as i:
+            outside = columns + i * row_stride
+            source, target = (outside, cell(i, 0)) if inwards else (cell(i, 0), outside)
+            target.store(source.load(real, len(order)).shuffle((order if inwards else order.argsort()).tolist()))
+
+    def move(first: Value, *, inwards: bool) -> None:
+        columns, width = x + first * column_stride, (count - first).intrinsic("smin", lanes)
+        by_rows = width.eq(lanes) & column_stride.eq(dtype.itemsize)
+        by_squares = width.eq(lanes) & row_stride.eq(dtype.itemsize) & (rows * len(parts) % side).eq(0) & ~by_rows
+        with code.when(by_rows):
+            move_rows(columns, inwards)
+        with code.when(by_squares):
+            move_squares(columns, inwards)
+        with code.when(~(by_rows | by_squares)), code.loop(0, width) as j, code.loop(0, rows) as i:
+            for n in parts:
+                inside = cell(i, n) + j * real.itemsize
+                outside = columns + (i * row_stride + j * column_stride + n * real.itemsize)
+                source, target = (outside, inside) if inwards else (inside, outside)
+                target.store(source.load(real))
+
+    with code.loop(0, rows) as i:
+        cell(i, 0).store(code.constant(0, real, lanes * len(parts)))  # For the lanes that no column fills.
+    with code.loop(0, count, lanes) as first:
+        move(first, inwards=True)
+        with code.loop(0, rows) as done:
+            i = lower.ne(0).select(done, rows - 1 - done)
+            first_solved = lower.ne(0).select(0, i + 1)
+            row = [Variable(cell(i, n).load(real, lanes)) for n in parts]
+            with code.loop(first_solved, first_solved + done) as p:
+                _subtract_product(row, coefficient(i, p), [cell(p, n).load(real, lanes) for n in parts])
+            with code.when(unit.eq(0)):
+                _divide(row, coefficient(i, i))
+            for n in parts:
+                cell(i, n).store(row[n].get())
+        move(first, inwards=False)
+    return code
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Each round exchanges the off-diagonal blocks of one size."""
+    side, step = len(lines), 1
+    while step < side:
+        low = [side + n - step if n & step else n for n in range(side)]
+        high = [side + n if n & step else n + step for n in range(side)]
+        lines = [lines[n & ~step].shuffle(high if n & step else low, lines[n | step]) for n in range(side)]
+        step *= 2
+    return lines
+
+
+def _subtract_product(row: Sequence[Variable], t: Sequence[Value], x: Sequence[Value]) -> None:
+    for part, plane in zip(row, x, strict=True):
+        part.set((-t[0]).fma(plane, part.get()))
+    if len(row) == 2:
+        row[0].set(t[1].fma(x[1], row[0].get()))
+        row[1].set((-t[1]).fma(x[0], row[1].get()))
+
+
+def _divide(row: Sequence[Variable], pivot: Sequence[Value]) -> None:
+    """The pivot's reciprocal could overflow, and so could its squared modulus, so neither is formed."""
+    divisor = Variable(pivot[0])
+    if len(row) == 2:
+        with pivot[1].code.when(pivot[1].ne(0)):
+            divisor.set(pivot[0].intrinsic("fabs").intrinsic("maxnum", pivot[1].intrinsic("fabs")))
+            re, im = (part / divisor.get() for part in pivot)
+            square = re * re + im * im
+            re, im, u, v = re / square, im / square, row[0].get(), row[1].get()
+            row[0].set(u * re + v * im)
+            row[1].set(v * re - u * im)
+    for part in row:
+        part.set(part.get() / divisor.get())
