@@ -155,9 +155,7 @@ def test_the_longest_tuples():
     op2 = lambda a, b: tuple(a + k for k in range(MAX_TUPLE))
     state = {f"v{k}": k for k in range(MAX_TUPLE)}
     for op1, expected in ((operator.add, range(-1, 2 * MAX_TUPLE - 1, 2)), (min, range(-1, MAX_TUPLE - 1))):
-        assert evaluate(gkmm_algebra("i4", "i4", op1=op1, op2=op2).fold.step, a=-1, **state) == tuple(
-            expected
-        )
+        assert evaluate(gkmm_algebra("i4", "i4", op1=op1, op2=op2).fold.step, a=-1, **state) == tuple(expected)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import numba
 import numpy as np
+import pandas as pd
 import pytest
 from interpreter import check_op2, evaluate, finish
 
@@ -209,6 +210,12 @@ def test_past_the_tracers_limits(op, reason):
         assert evaluate(traced, v0=300) == (op(np.int32(300)),)
 
 
+def test_a_librarys_complaint_about_a_symbol_is_not_the_ops_exception():
+    w = pd.Series([1.0, 2.0])
+    with pytest.raises(TypeError, match="opkernel cannot be vectorised"):
+        finish(lambda v, i, j: w[j] if v else v)
+
+
 def swallows(v):
     try:
         return len(range(v))
@@ -216,9 +223,7 @@ def swallows(v):
         return -1
 
 
-@pytest.mark.parametrize(
-    "op", [swallows, lambda v: len(str(v)), lambda v: (v < 0) is True, lambda v: hash(v)]
-)
+@pytest.mark.parametrize("op", [swallows, lambda v: len(str(v)), lambda v: (v < 0) is True, lambda v: hash(v)])
 def test_tricks_are_never_traced_wrongly(op):
     assert isinstance(hmlp.ops.trace.trace(op, "opkernel", (("v", hmlp.ops.kinds.form(["int32"])),)), str)
 

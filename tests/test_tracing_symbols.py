@@ -40,9 +40,7 @@ def test_python_numbers_among_themselves(name):
     op = getattr(operator, name)
     for left, right in itertools.product((bool, int, float), repeat=2):
         values = lambda dtype: np.array([-3, 0, 1, 7], dtype)
-        check_op2(
-            lambda a, b, x=left, y=right: op(x(a), y(b)), "i1", "i1", values=values, typed=name != "pow"
-        )
+        check_op2(lambda a, b, x=left, y=right: op(x(a), y(b)), "i1", "i1", values=values, typed=name != "pow")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +133,9 @@ def test_small_exponents_need_no_power(exponent):
         lambda a, b: np.finfo(np.float32).eps * a,
         lambda a, b, p: (a < b) + (a < b) + ((p < 3) + (p < 2)),
         lambda a, b, p: (a, b)[p > 2],
-        lambda a, b, p: (not a, ~(p < 1), -(p < 1), (p < 1) & (p < 2), 1 / p),
+        lambda a, b, p: (a, b, a - b)[p % 3],
+        lambda a, b: (np.min([a, b]), np.max((a, b, 1)), np.sinc(a / 4)),
+        lambda a, b, p: (not a, ~p, -(p < 1), (p < 1) & (p < 2), 1 / p),
     ],
 )
 @pytest.mark.parametrize("dtype", ["f4", "i4"])

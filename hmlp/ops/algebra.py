@@ -108,9 +108,7 @@ def _target(dtype: Any, option: str) -> Target | None:
     if dtype is None:
         return None
     several = isinstance(dtype, tuple | list)
-    return Target(
-        option, tuple([kinds.of_dtype(d, option) for d in (dtype if several else [dtype])]), several
-    )
+    return Target(option, tuple([kinds.of_dtype(d, option) for d in (dtype if several else [dtype])]), several)
 
 
 def _count(op: Any, name: str) -> int:
@@ -119,9 +117,7 @@ def _count(op: Any, name: str) -> int:
     if count == -1:
         return min(allowed)
     if count not in allowed:
-        raise TypeError(
-            f"{name} must take {' or '.join(allowed.values())}, but it requires {count} arguments"
-        )
+        raise TypeError(f"{name} must take {' or '.join(allowed.values())}, but it requires {count} arguments")
     return count
 
 
@@ -232,9 +228,7 @@ def _fold(
         state, traced = _settled(step, state, values, start is None)
     known = None if traced.op.values else recognise(traced.op.graph, state, term)
     if values is not None:
-        first = tuple(
-            [_initial(x, kind, init_name) for x, (kind, _) in zip(values, state.types, strict=True)]
-        )
+        first = tuple([_initial(x, kind, init_name) for x, (kind, _) in zip(values, state.types, strict=True)])
     elif known is not None:
         first = known.init
     elif start is not None:
@@ -246,17 +240,13 @@ def _fold(
     return Fold(traced.op, first, known.name, known.identity, known.merge), state
 
 
-def _settled(
-    step: Callable[..., Traced], state: Form, values: list[Any] | None, adapts: bool
-) -> tuple[Form, Traced]:
+def _settled(step: Callable[..., Traced], state: Form, values: list[Any] | None, adapts: bool) -> tuple[Form, Traced]:
     """The narrowest form that holds the initial state and every later one, with the step for it."""
     traced = step(state)
     if adapts:  # A default or a Python literal takes the step's type if it can.
         given = values or [None] * len(state.types)
         types = [
-            new
-            if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op))
-            else kinds.join((old, new))
+            new if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op)) else kinds.join((old, new))
             for old, new, x in zip(state.types, traced.form.types, given, strict=True)
         ]
         first = Form(tuple(types), state.is_tuple).strong()
@@ -287,11 +277,7 @@ def _initial(value: Any, kind: str, name: str) -> np.generic:
     if dtype.kind != "c" and value.imag == 0:
         value = value.real
     if kind in RANGE:
-        fits = (
-            value.imag == 0
-            and RANGE[kind][0] <= np.asarray(value).item() <= RANGE[kind][1]
-            and value % 1 == 0
-        )
+        fits = value.imag == 0 and RANGE[kind][0] <= np.asarray(value).item() <= RANGE[kind][1] and value % 1 == 0
     else:
         fits = dtype.kind == "c" or value.imag == 0
     if not fits:
@@ -302,11 +288,7 @@ def _initial(value: Any, kind: str, name: str) -> np.generic:
 
 def _announced(algebra: Algebra) -> Algebra:
     """Warn once, at the user's line, if any op runs as a scalar function."""
-    values = (
-        algebra.fold.step.values
-        + algebra.finish.values
-        + (algebra.reduce.step.values if algebra.reduce else ())
-    )
+    values = algebra.fold.step.values + algebra.finish.values + (algebra.reduce.step.values if algebra.reduce else ())
     reasons = [value.reason for value in values if type(value) is Native and value.address]
     if reasons:
         frame, level = sys._getframe(), 1

@@ -120,9 +120,7 @@ class Builder:
                 return self.select(self.both(self.negate(condition), inner), x, yes, depth + 1)
             # A node older than the condition is probably needed whichever way that goes.
             if yes_op == no_op and yes > condition < no and self._alike(yes_op, yes_args, no_args):
-                args = [
-                    self.select(condition, x, y, depth + 1) for x, y in zip(yes_args, no_args, strict=True)
-                ]
+                args = [self.select(condition, x, y, depth + 1) for x, y in zip(yes_args, no_args, strict=True)]
                 if yes_op == "select":
                     return self.select(args[0], args[1], args[2], depth + 1)
                 return self.emit(yes_op, dtype, tuple(args))

@@ -127,9 +127,7 @@ def load(r: Recorder, array: Any, index: list[Any]) -> Any:
             inside = r.both(inside, r.test("less_equal", r.zero(node), node))
         inside = r.both(inside, r.test("less", node, length))
         nodes.append(node)
-    r.fault(
-        r.negate(inside), IndexError, f"an index is out of range for a captured array of shape {array.shape}"
-    )
+    r.fault(r.negate(inside), IndexError, f"an index is out of range for a captured array of shape {array.shape}")
     # A read within bounds is harmless on any path, so all paths share one load.
     return r.symbol(r.emit("load", COMPUTED[kind], (inside, *nodes), slot), kind)
 

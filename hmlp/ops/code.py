@@ -69,7 +69,11 @@ def cell_value(cell: Any) -> Any:
 
 def in_library(definition: Any) -> bool:
     """Whether a function or class is part of Python or of an array library, and so runs unchanged."""
-    return (definition.__module__ or "").partition(".")[0] in _LIBRARIES
+    return is_library(definition.__module__)
+
+
+def is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def python_source(value: Any) -> Any:

@@ -16,9 +16,7 @@ Bounds = tuple[int, int]
 
 BOOL, INT64, UINT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("?", "i8", "u8", "f4", "f8"))
 
-_STRONG = (
-    "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-)
+_STRONG = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 WEAK: dict[str, type] = {"bool": bool, "int": int, "float": float, "complex": complex}
 # What an array of such values holds, and what a graph computes them in.
 NOMINAL: dict[str, np.dtype] = {kind: np.dtype(kind) for kind in [*_STRONG.split(), *WEAK]}
@@ -29,12 +27,7 @@ RANGE: dict[str, Bounds] = {
     if dtype.kind in "biu"
 }
 OF_CLASS: dict[type, str] = (
-    {
-        np.dtype(code).type: kind
-        for kind in _STRONG.split()
-        for code in "qQiI"
-        if np.dtype(code) == NOMINAL[kind]
-    }
+    {np.dtype(code).type: kind for kind in _STRONG.split() for code in "qQiI" if np.dtype(code) == NOMINAL[kind]}
     | {NOMINAL[kind].type: kind for kind in _STRONG.split()}
     | {cls: kind for kind, cls in WEAK.items()}
 )
@@ -74,8 +67,7 @@ def of_dtype(dtype: Any, name: str) -> str:
         return OF_CLASS[np.dtype(dtype).type]
     except (KeyError, TypeError, ValueError):
         raise TypeError(
-            f"{name} must be bool, an integer type, float16, float32, float64, complex64 or complex128, "
-            f"not {dtype!r}"
+            f"{name} must be bool, an integer type, float16, float32, float64, complex64 or complex128, not {dtype!r}"
         ) from None
 
 

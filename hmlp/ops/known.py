@@ -85,9 +85,7 @@ def _step(op: Any, state: Form, term: Form) -> Op | None:
     target = Target("acc_dtype", tuple(kind for kind, _ in state.types), True)
     try:
         natural = trace(op, "op", (("c", state), ("x", term)))
-        if not isinstance(natural, Traced) or natural.op.graph.dtypes != tuple(
-            map(COMPUTED.get, target.kinds)
-        ):
+        if not isinstance(natural, Traced) or natural.op.graph.dtypes != tuple(map(COMPUTED.get, target.kinds)):
             return None
         found = trace(op, "op", (("c", state), ("x", term)), target)
     except (TypeError, ValueError):  # The spelling is not for these types.

@@ -8,6 +8,8 @@ MAX_INDEX = 2**40  # Overflow checks assume that i, j, p and batch stay below th
 
 # `min` and `max` of differing types split the path, which is exact, until it has this many decisions.
 MAX_TYPE_FORKS = 3
+# An int with at most this many possible values, as in `(x, y, z)[j % 3]`, takes a path for each.
+MAX_INDEX_FORKS = 16
 
 CACHED_TRACES = 512  # In each cache. An entry is a few kilobytes.
 CACHED_NATIVES = 32

@@ -31,9 +31,7 @@ MATH: dict[Any, str] = (
     | {math.pow: "power", math.lgamma: "gammaln"}
 )
 CMATH: dict[Any, str] = {
-    getattr(cmath, function.__name__): name
-    for function, name in MATH.items()
-    if hasattr(cmath, function.__name__)
+    getattr(cmath, function.__name__): name for function, name in MATH.items() if hasattr(cmath, function.__name__)
 }
 
 
@@ -217,6 +215,20 @@ def _extreme(builtin: Any) -> Callable[..., Any]:
     return standin
 
 
+def _reduction(function: Any, ufunc: np.ufunc) -> Callable[..., Any]:
+    """`np.min` or `np.max`, which would put a list's symbols into an array."""
+
+    def standin(values: Any, *args: Any, **options: Any) -> Any:
+        members = [operand(x) for x in values] if isinstance(values, list | tuple) else []
+        r = recorder_of(*members)
+        if r is None or args or options or any(x is None for x in members):
+            return function(values, *args, **options)
+        kind = kinds.join(kinds.Type(kinds.strong(kind_of(x))) for x in members).kind
+        return functools.reduce(ufunc, [r.symbol(r.convert(x, kind), kind) for x in members])
+
+    return standin
+
+
 def _pow(x: Any, y: Any, modulus: Any = None) -> Any:
     if modulus is not None and (r := recorder_of(x, y, modulus)):
         r.refuse("pow with a modulus has no vector form")
@@ -231,6 +243,8 @@ _TRACING = (
     | {
         id(min): _extreme(min),
         id(max): _extreme(max),
+        id(np.min): _reduction(np.min, np.minimum),
+        id(np.max): _reduction(np.max, np.maximum),
         id(pow): _pow,
         id(math.isclose): _isclose,
         id(cmath.phase): _as_complex_ufunc(cmath.phase, np.angle),
@@ -242,9 +256,7 @@ _PLAIN |= {
     id(ufunc): functools.partial(_call, ufunc)
     for ufunc in vars(np).values()
     if isinstance(ufunc, np.ufunc) and ufunc.types[0] in ("e->e", "ee->e", "f->f", "ff->f") and ufunc.nin == 1
-} | {
-    id(ufunc): functools.partial(_call, ufunc) for ufunc in (np.arctan2, np.hypot, np.copysign, np.logaddexp)
-}
+} | {id(ufunc): functools.partial(_call, ufunc) for ufunc in (np.arctan2, np.hypot, np.copysign, np.logaddexp)}
 
 
 class Tracing(Mirror):

@@ -10,7 +10,8 @@ import numpy as np
 
 from hmlp.ops import kinds, ufuncs, weak
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
-from hmlp.ops.recorder import Recorder, Value, kind_of, operand, type_of
+from hmlp.ops.limits import MAX_INDEX_FORKS
+from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, type_of
 
 _OF_COMPLEX = (np.add, np.subtract, np.multiply, np.divide, np.power, np.equal, np.not_equal)
 
@@ -89,8 +90,10 @@ class Symbol(Value):
         return self._recorder.decide(self._recorder.truth(self))
 
     def __index__(self) -> int:
-        if self._kind == "bool":
-            return int(bool(self))
+        if self._kind in RANGE and self._kind != "bool_":
+            low, high = bounds_of(self)
+            if high - low < MAX_INDEX_FORKS:
+                return next((value for value in range(low, high) if self == value), high)
         self._recorder.refuse("it uses a value as a loop's length, or to index something other than an array")
 
     def __format__(self, spec: str = "") -> str:
@@ -187,9 +190,7 @@ def _where(r: Recorder, condition: Any, yes: Any, no: Any) -> Any:
     return r.symbol(r.select(r.truth(condition), r.force(yes, kind), r.force(no, kind)), kind)
 
 
-def _clip(
-    r: Recorder, x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
+def _clip(r: Recorder, x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     x, low, high = _typed(r, x), min if a_min is None else a_min, max if a_max is None else a_max
     if x._kind in RANGE and x._kind != "bool_":  # NumPy ignores a Python int beyond the type's range.
         low = None if type(low) is int and low <= RANGE[x._kind][0] else low
@@ -228,9 +229,7 @@ def _isclose(r: Recorder, x: Any, y: Any, rtol: Any = 1e-5, atol: Any = 1e-8, eq
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
 
 
-def _nan_to_num(
-    r: Recorder, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+def _nan_to_num(r: Recorder, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = _typed(r, x)
     if x._kind in RANGE:
         return x

@@ -45,9 +45,7 @@ class Target(NamedTuple):
             raise ValueError(f"{self.option} has {len(self.kinds)} dtypes, but {name} gives {result}")
         for (source, _), (kind, _) in zip(result.types, wanted.types, strict=True):
             if COMPUTED[source].kind == "c" and COMPUTED[kind].kind not in "cb":
-                raise TypeError(
-                    f"{self.option}={kind} would discard the imaginary part of the result of {name}"
-                )
+                raise TypeError(f"{self.option}={kind} would discard the imaginary part of the result of {name}")
         return Form(wanted.types, result.is_tuple)
 
 
@@ -108,9 +106,7 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
             return None
         positions = {id(array): at for at, array in enumerate(arrays)}
         values = [positions.get(id(value), value) for value in traced.op.values]
-        return (
-            None if any(isinstance(value, np.ndarray) for value in values) else _with_values(traced, values)
-        )
+        return None if any(isinstance(value, np.ndarray) for value in values) else _with_values(traced, values)
 
     found = remembered((name, arguments, target), (op,), template, arrays)
     if isinstance(found, Traced) and arrays:
@@ -144,9 +140,7 @@ def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, targ
     r.check_size()
     live = [key for key, node in faults.items() if node != FALSE]
     graph, slots = r.finish(results, [faults[key] for key in live])
-    return Traced(
-        Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live])), form
-    )
+    return Traced(Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live])), form)
 
 
 def holdable(member: Type, what: str) -> Type:
@@ -197,8 +191,9 @@ def _record(r: Recorder, error: Exception, key: int) -> None:
         last = last.tb_next
     deliberate = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
     ours = last.tb_frame.f_globals.get("__package__") == __package__
-    # Any other TypeError may be a complaint about the symbol rather than about the value.
-    if r.refusal or isinstance(error, RecursionError) or (isinstance(error, TypeError) and not deliberate):
+    # These may be complaints about the symbol rather than about its value.
+    foreign = code.is_library(last.tb_frame.f_globals.get("__name__"))
+    if r.refusal or foreign or (isinstance(error, TypeError | RecursionError) and not deliberate):
         r.refuse(f"tracing it raised {type(error).__name__}: {error}")
     if ours and deliberate:
         r.errors[key] = functools.partial(type(error), f"{r.name}: {error}")
@@ -214,15 +209,11 @@ def _revived(cls: type[Exception], args: tuple[Any, ...], state: dict[str, Any],
     return error
 
 
-def _merge(
-    r: Recorder, paths: list[_Path], depth: int, form: Form
-) -> tuple[list[int] | None, dict[Any, int]]:
+def _merge(r: Recorder, paths: list[_Path], depth: int, form: Form) -> tuple[list[int] | None, dict[Any, int]]:
     """The results and the faults of paths that share their first `depth` decisions."""
     if len(paths) == 1:
         _, members, faults = paths[0]
-        return members and [
-            r.force(x, kind) for x, (kind, _) in zip(members, form.types, strict=True)
-        ], faults
+        return members and [r.force(x, kind) for x, (kind, _) in zip(members, form.types, strict=True)], faults
     condition = paths[0].script[depth][0]
     split = sum(path.script[depth][1] for path in paths)
     yes, yes_faults = _merge(r, paths[:split], depth + 1, form)
@@ -237,9 +228,9 @@ def _merge(
 
 
 # Builtins whose signatures are missing or do not say how they are used.
-_ARITIES = {
-    id(f): 2 for f in (min, max, complex, math.hypot, math.gcd, math.lcm, operator.add, operator.mul)
-} | {id(f): 1 for f in (*kinds.OF_CLASS.keys() - {complex}, math.log, *standins.CMATH)}
+_ARITIES = {id(f): 2 for f in (min, max, complex, math.hypot, math.gcd, math.lcm, operator.add, operator.mul)} | {
+    id(f): 1 for f in (*kinds.OF_CLASS.keys() - {complex}, math.log, *standins.CMATH)
+}
 
 
 def arity(op: Any, name: str) -> int:

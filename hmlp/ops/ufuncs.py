@@ -181,9 +181,7 @@ def _logit(r: Recorder, x: int) -> int:
     rest = r.math("subtract", r.const(1, r.dtype(x)), x)
     excess = r.math("subtract", r.math("add", x, x), r.const(1, r.dtype(x)))
     near_half = r.math("log1p", r.math("divide", excess, rest))
-    return r.select(
-        r.test("less", x, constant(r, 0.3, x)), r.math("log", r.math("divide", x, rest)), near_half
-    )
+    return r.select(r.test("less", x, constant(r, 0.3, x)), r.math("log", r.math("divide", x, rest)), near_half)
 
 
 def _ndtr(r: Recorder, x: int) -> int:

@@ -46,11 +46,7 @@ def _floor_divide_floats(x: Any, y: Any) -> Any:
     rest = np.fmod(x, y)
     quotient = np.divide(x - rest, y) - np.float32(rest != 0 and (y < 0) != (rest < 0))
     whole = np.floor(quotient)
-    return (
-        np.copysign(quotient, np.divide(x, y))
-        if quotient == 0
-        else whole + np.float32(quotient - whole > 0.5)
-    )
+    return np.copysign(quotient, np.divide(x, y)) if quotient == 0 else whole + np.float32(quotient - whole > 0.5)
 
 
 def _remainder_floats(x: Any, y: Any) -> Any:

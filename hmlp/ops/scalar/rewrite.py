@@ -40,9 +40,7 @@ class Program:
         key = first.position, tuple((name, capture.position) for name, capture in bound.items())
         if key not in self._dispatchers:
             original, source = first.value, first.value.__code__
-            source = source.replace(
-                co_argcount=source.co_argcount + source.co_kwonlyargcount, co_kwonlyargcount=0
-            )
+            source = source.replace(co_argcount=source.co_argcount + source.co_kwonlyargcount, co_kwonlyargcount=0)
             copy = FunctionType(source, original.__globals__, None, None, original.__closure__)
             pipeline = type("Pipeline", (_Pipeline,), {"unit": (self, first, bound)})
             self._dispatchers[key] = numba.njit(copy, pipeline_class=pipeline, boundscheck=True)
@@ -168,9 +166,7 @@ class _Resolver(_Editor):
             keywords = [(name, self.variable(x)) for name, x in options.items()]
             return ir.Expr.call(target, [self.variable(x) for x in args], keywords, self.loc, call.vararg)
         bound = {}
-        if call.vararg is None and not function.__code__.co_flags & (
-            inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-        ):
+        if call.vararg is None and not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
             signature = inspect.signature(function, follow_wrapped=False)
             last = range(-len(function.__defaults__ or ()), 0)
             defaults = self.items(callee, "__kwdefaults__", function.__kwdefaults__ or ())
@@ -181,9 +177,7 @@ class _Resolver(_Editor):
                 capture = x if isinstance(x, Capture) else self.known.get(x.name)
                 if capture is not None and not isinstance(outline(capture.value), Slot):
                     bound[name] = capture
-            args = [
-                self.let(ir.Const(None, self.loc)) if n in bound else given[n] for n in signature.parameters
-            ]
+            args = [self.let(ir.Const(None, self.loc)) if n in bound else given[n] for n in signature.parameters]
         elif options or function.__code__.co_kwonlyargcount:
             raise TypingError("it mixes *args with keywords")
         self.let(self.operate(runtime.check_stack))
@@ -191,9 +185,7 @@ class _Resolver(_Editor):
         return ir.Expr.call(target, [self.variable(x) for x in args], (), self.loc, call.vararg)
 
     def items(self, owner: Capture, attribute: str, keys: Any) -> dict[Any, Capture]:
-        return {
-            key: self.follow(self.follow(owner, getattr, attribute), operator.getitem, key) for key in keys
-        }
+        return {key: self.follow(self.follow(owner, getattr, attribute), operator.getitem, key) for key in keys}
 
     def variable(self, x: Any) -> Any:
         return self.let(self.materialise(x)) if isinstance(x, Capture) else x
@@ -254,9 +246,7 @@ class _Retyper(_Editor):
             dtype = self.definition(e.args[0]) if len(e.args) == 1 else None
             if not isinstance(dtype, ir.Global | ir.Const):
                 raise TypingError("it calls astype with something other than a fixed dtype")
-            return self.operate(
-                operations.for_cast(kinds.of_dtype(dtype.value, "the dtype of a cast")), e.func
-            )
+            return self.operate(operations.for_cast(kinds.of_dtype(dtype.value, "the dtype of a cast")), e.func)
         if isinstance(callee, ir.Global):
             if callee.name in ("helper", "hmlp"):
                 return e
@@ -290,9 +280,7 @@ class _Retyper(_Editor):
 def _is_numeric(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_numeric, value))
-    return type(value) in (bool, float, complex) or (
-        type(value) is int and kinds.within((value, value), "int")
-    )
+    return type(value) in (bool, float, complex) or (type(value) is int and kinds.within((value, value), "int"))
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)

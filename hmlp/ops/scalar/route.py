@@ -42,18 +42,14 @@ class _Compiled(NamedTuple):
 _cache: collections.deque[_Compiled] = collections.deque(maxlen=CACHED_NATIVES)
 
 
-def untraced(
-    op: Any, name: str, arguments: Arguments, target: Target | None, reason: str, types_only: bool
-) -> Traced:
+def untraced(op: Any, name: str, arguments: Arguments, target: Target | None, reason: str, types_only: bool) -> Traced:
     reason = f"{name} cannot be vectorised because {reason}"
     try:
         compiled, values = _compiled(op, arguments)
     except Exception as error:  # Numba raises errors of many classes.
         if not types_only:
             raise TypeError(f"{reason}, and Numba cannot compile it: {_summary(error)}") from error
-        return _call(
-            Native(0, 0, None, reason), name, arguments, _probed(op, name, arguments), target, TypeError
-        )
+        return _call(Native(0, 0, None, reason), name, arguments, _probed(op, name, arguments), target, TypeError)
     if types_only:
         return _call(Native(0, 0, None, reason), name, arguments, compiled.form, target, TypeError)
     memory = np.zeros(runtime.CAPTURES_AT + compiled.captures.size, np.uint8)
@@ -66,9 +62,7 @@ def untraced(
 def _compiled(op: Any, arguments: Arguments) -> tuple[_Compiled, list[Any]]:
     """The op's code, and what it now captures."""
     members = [[numbers.numba_type(kind) for kind, _ in form.types] for _, form in arguments]
-    given = tuple(
-        types.Tuple(x) if form.is_tuple else x[0] for x, (_, form) in zip(members, arguments, strict=True)
-    )
+    given = tuple(types.Tuple(x) if form.is_tuple else x[0] for x, (_, form) in zip(members, arguments, strict=True))
     for compiled in _cache.copy():
         if compiled.given == given and (values := compiled.captures.current(op)) is not None:
             return compiled, values
@@ -77,9 +71,7 @@ def _compiled(op: Any, arguments: Arguments) -> tuple[_Compiled, list[Any]]:
         caller = Program(captures).dispatcher(Capture(-1, _CALLERS[len(given)]), {"op": captures.root})
         caller.compile((types.none, *given))
         (result,) = caller.overloads.values()
-        compiled = _Compiled(
-            given, captures, _form(result.signature.return_type), runtime.entry_point(result)
-        )
+        compiled = _Compiled(given, captures, _form(result.signature.return_type), runtime.entry_point(result))
     if (values := captures.current(op)) is None:
         raise TypeError("what it captures changes each time that it is read")
     captures.root = Capture(0, None)
@@ -119,8 +111,7 @@ def _call(
     if target is not None:
         form = target.of(form, name)
     results = [
-        b.cast(b.emit("member", dtype, (status,), at), COMPUTED[form.types[at].kind])
-        for at, dtype in enumerate(dtypes)
+        b.cast(b.emit("member", dtype, (status,), at), COMPUTED[form.types[at].kind]) for at, dtype in enumerate(dtypes)
     ]
     graph, _ = b.finish(results, [b.cast(status, kinds.BOOL)])
     return Traced(Op(graph, (native,), (error,)), form)
