@@ -24,9 +24,7 @@ def is_tame(dtype: np.dtype, *ranges: tuple[float, float], power: float = 2) -> 
     return all(low <= least and greatest <= high for least, greatest in ranges)
 
 
-def tame_range(
-    dtype: np.dtype, power: float = 2, weights: tuple[float, float] = (1, 1)
-) -> tuple[float, float]:
+def tame_range(dtype: np.dtype, power: float = 2, weights: tuple[float, float] = (1, 1)) -> tuple[float, float]:
     """The `magnitudes` within which `is_tame` holds, for terms whose weights have the given `magnitudes`."""
     info, power = np.finfo(dtype), max(power, 1)
     tiny, eps, huge = float(info.smallest_normal), float(info.eps), float(info.max)

@@ -26,9 +26,7 @@ def point_sets(X: Any, Y: Any, *, device: bool = False) -> tuple[Array, Array]:
     Y = as_points(Y, "Y", device=device)
     same_device(X=X, Y=Y)
     if X.shape[1] != Y.shape[1]:
-        raise ValueError(
-            f"X and Y must have the same number of coordinates, but have shapes {X.shape} and {Y.shape}"
-        )
+        raise ValueError(f"X and Y must have the same number of coordinates, but have shapes {X.shape} and {Y.shape}")
     return X, Y
 
 

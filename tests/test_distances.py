@@ -196,7 +196,7 @@ def test_no_cancellation(dtype, base):
     assert cdist(x, y).item() == 1
     assert cdist(x, y, w=np.array([9], dtype)).item() == 3
     assert cdist(x, y, "mahalanobis", VI=np.array([[9]], dtype)).item() == 3
-    X, Y = clouds(70, 600, 128, dtype)
+    X, Y = clouds(70, 1100, 128, dtype)
     X[5] = Y[7] = base
     Y[7, 100] += 1
     X[6] = Y[8]

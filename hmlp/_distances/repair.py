@@ -26,7 +26,7 @@ from hmlp.ops.algebra import prepare_op
 
 # Below these, the product saves less than the extra passes over the points and the result cost.
 LEAST_DIMENSION = 64
-LEAST_POINTS = 512
+LEAST_POINTS = 1024
 
 _MARK = -1
 _KEPT = 4  # An entry is kept if it is at least N over this, so that cancellation costs at most two bits.

@@ -26,7 +26,7 @@ from hmlp.gkmx.problem import Nearest, Problem, Store
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra
 
-LEAST_QUERIES = 64  # Fewer do not repay a sieve's extra passes over Y.
+LEAST_QUERIES = 48  # Fewer do not repay a sieve's extra passes over Y.
 LEAST_POINTS_PER_CANDIDATE = 256  # Recomputing a candidate costs about a hundred of the sieve's comparisons.
 LEAST_DIMENSION = 8  # Below it, the expansion saves less than its recomputation costs.
 FIRST_CHUNK = 96  # Queries, enough to show whether a sieve works on this data.
