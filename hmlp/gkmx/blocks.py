@@ -71,6 +71,10 @@ def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
 def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     """Reshapes a tile for a problem that is thinner than it."""
     height, width = even(rows, shape.rows), shape.lanes
+    # A lower tile loads more for each step, which is worth it where it saves a tenth of the rows.
+    for lower in range(height - 1, 3, -1):
+        if round_up(rows, lower) <= 0.9 * round_up(rows, height):
+            height = lower
     while width > unit and width >= 2 * lanes and width % 2 == 0:
         width //= 2
     if 2 * lanes <= unit:

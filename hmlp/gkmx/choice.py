@@ -95,8 +95,10 @@ def _epilogue(problem: Problem, shape: Shape, width: int) -> tuple[str, bool, tu
 
 def _converter(operand: Operand, prepare: Graph, hazard: Graph | None, lanes: int) -> Converter | None:
     sources = tuple(array.dtype for array in operand.arrays)
-    is_plain = hazard is None and prepare == passing("x", sources) and sources[0].kind != "c"
-    return None if is_plain or operand.packed is not None else Converter(sources, prepare, hazard, lanes)
+    is_plain = prepare == passing("x", sources) and sources[0].kind != "c"
+    if operand.packed is not None or (is_plain and hazard is None):
+        return None
+    return Converter(sources, None if is_plain else prepare, hazard, lanes)
 
 
 def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool) -> tuple[int, str]:

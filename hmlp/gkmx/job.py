@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import time
+import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +33,8 @@ SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the 
 FIRST_BUDGET = 1 << 31  # The work in the first slice. Later ones follow the clock.
 KEPT_SCRATCH = 64 << 20  # Fresh pages cost more than packing into them, so this much is kept for the next call.
 _NO_BAND = 1 << 60
+# NumPy's ABI puts an array's address first in its object. Reading it there is ten times quicker than `.ctypes`.
+_DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 _spare_scratch: list[tuple[np.ndarray, int]] = []
 
 Hits = Callable[[np.ndarray], None]
@@ -73,6 +78,16 @@ def _ops(problem: Problem, along_j: bool) -> tuple[Op | None, ...]:
     return lane.prepare, row.prepare, hazard, algebra.fold.step, fast, algebra.finish, reduce
 
 
+def _ahead_bytes(problem: Problem, plan: Schedule) -> int:
+    """For a stack of small members: one tile's share of the next member's operand."""
+    (members, m, n, k), kernel = shape_of(problem), plan.code.kernel
+    size = max(m * problem.a.arrays[0].itemsize, n * problem.b.arrays[0].itemsize) * k
+    if members == 1 or plan.grid != (1, 1, 1) or size > 1 << 16:
+        return 0
+    tiles = ceil_div(plan.spans[0], kernel.lanes) * ceil_div(plan.spans[1], kernel.rows)
+    return 64 * ceil_div(size, 64 * tiles * max(1, ceil_div(k, plan.blocks.depth)))
+
+
 class Job:
     """A table that lacks only addresses and captured values, so it serves every call of one layout."""
 
@@ -87,7 +102,8 @@ class Job:
         converter = table.SIDES + table.CONVERTER
         places = (table.SWEEP, table.FAST_SWEEP, converter, converter + table.SIDE_WORDS)
         sources = (plan.code.kernel, plan.code.fast_kernel, *plan.code.converters)
-        self._routines = [(place, source) for place, source in zip(places, sources, strict=True) if source]
+        self._routines = {place: source for place, source in zip(places, sources, strict=True) if source}
+        self._loaded: list[Callable[[], Any]] = []
         self.total = sum(count * m * n * max(k, 1) for count, m, n, k in map(shape_of, problems))
         self._address_at: list[int] = []
         words = self._header(problems[0], arrays[0])
@@ -113,6 +129,7 @@ class Job:
             frame.BAND_LOW: low if kernel.lanes_along_j else -high,
             frame.BAND_HIGH: high if kernel.lanes_along_j else -low,
             frame.EXTENT: extent,
+            frame.AHEAD_BYTES: _ahead_bytes(problem, plan),
             table.PACKER: packer().address,
             table.TILE_ROWS: kernel.rows,
             table.TILE_LANES: kernel.lanes,
@@ -139,10 +156,11 @@ class Job:
         for index, value in values.items():
             words[index] = value
         lane, row = (problem.b, problem.a) if kernel.lanes_along_j else (problem.a, problem.b)
+        staged = [bool(converter and converter.prepare) for converter in plan.code.converters]
         first = len(arrays) - len(lane.arrays) - len(row.arrays)
         words[table.SIDES : table.SIDES + 2 * table.SIDE_WORDS] = [
-            *(first, len(lane.arrays), kernel.lane_dtype.itemsize, 0),
-            *(first + len(lane.arrays), len(row.arrays), kernel.row_dtype.itemsize, 0),
+            *(first, len(lane.arrays), kernel.lane_dtype.itemsize, staged[0], 0),
+            *(first + len(lane.arrays), len(row.arrays), kernel.row_dtype.itemsize, staged[1], 0),
         ]
         return words
 
@@ -169,11 +187,13 @@ class Job:
         """Runs on `arrays`, all problems' in order, with the values that `problem`'s ops captured."""
         plan, words = self.plan, self._words[:]
         for index, view in zip(self._address_at, arrays, strict=True):
-            words[index] = view.ctypes.data
-        routines = []  # Held for the whole run, since the cache may drop them meanwhile.
-        for index, source in self._routines:
-            routines.append(compiled(source))
-            words[index] = routines[-1].address
+            words[index] = _word_at(id(view) + _DATA_FIELD).value
+        routines = [reference() for reference in self._loaded]  # Held, since the cache may drop them meanwhile.
+        if not routines or None in routines:
+            routines = [compiled(source) for source in self._routines.values()]
+            self._loaded = list(map(weakref.ref, routines))
+        for index, routine in zip(self._routines, routines, strict=True):
+            words[index] = routine.address
         ops = _ops(problem, plan.code.kernel.lanes_along_j)
         for slot, op in enumerate(ops):
             if op is not None and op.values:
@@ -181,31 +201,31 @@ class Job:
                 words.frombytes(encode(op))
         words[frame.VALUES + frame.INIT] = 8 * len(words)
         for member in problem.algebra.fold.init:
-            words.frombytes(bytes(member.data).ljust(16, b"\0"))
+            words.frombytes(member.data.tobytes().ljust(16, b"\0"))
         scratch = _take_scratch(plan.workers * plan.scratch.total)
-        words[table.SCRATCH], address = scratch[1], words.buffer_info()[0]
-        words[table.BUDGET] = 1 if plan.code.costs.has_scalar_call else FIRST_BUDGET
-        owner, reported = (routines, words, scratch, arrays, ops), 0
+        words[table.SCRATCH] = scratch[1]
+        self._run_slices(words, scratch[0], ops, on_hits, owner=(routines, words, scratch, arrays, ops))
+        if scratch[0].size <= KEPT_SCRATCH and len(_spare_scratch) < 2:
+            _spare_scratch.append(scratch)
+
+    def _run_slices(
+        self, words: array, scratch: np.ndarray, ops: Sequence[Op | None], on_hits: Hits | None, owner: object
+    ) -> None:
+        budget, reported = 1 if self.plan.code.costs.has_scalar_call else FIRST_BUDGET, 0
         with tracking(self.total) as bar:
             while True:
-                started = time.perf_counter()
-                launch(self.nest, address, plan.workers, owner)
+                words[table.STOP], words[table.BUDGET], started = 0, budget, time.perf_counter()
+                launch(self.nest, words.buffer_info()[0], self.plan.workers, owner)
                 if on_hits:
-                    self._collect(words, scratch[0], on_hits)
+                    self._collect(words, scratch, on_hits)
                 if not words[table.STOP]:
-                    break
+                    return bar.advance(self.total - reported)
                 self._raise_fault(words, ops)
                 growth = min(4.0, SLICE_SECONDS / max(time.perf_counter() - started, 1e-6))
-                words[table.STOP], words[table.BUDGET] = (
-                    0,
-                    min(1 << 36, int(growth * words[table.BUDGET]) + 1),
-                )
+                budget = min(int(growth * budget) + 1, 8 * FIRST_BUDGET)  # Bounded, as later blocks may be slower.
                 done = sum(words[worker + table.DONE] for worker in self._workers)
                 bar.advance(done - reported)
                 reported = done
-            bar.advance(self.total - reported)
-        if scratch[0].size <= KEPT_SCRATCH and len(_spare_scratch) < 2:
-            _spare_scratch.append(scratch)
 
     def _collect(self, words: array, scratch: np.ndarray, on_hits: Hits) -> None:
         for number, worker in enumerate(self._workers):

@@ -60,6 +60,10 @@ def _open_task(job: Any, me: Any, own: Any, problems: int) -> None:
             me[table.LANE_BEGIN + 2 * inner] = index * span
             me[table.LANE_END + 2 * inner] = min((index + 1) * span, problem[table.EXTENTS + inner])
             own[frame.BATCH] = problem[table.FIRST_BATCH] + rest
+    for side in range(2 if job[frame.AHEAD_BYTES] else 0):
+        view = job[table.SIDES + side * table.SIDE_WORDS + table.FIRST_VIEW]
+        to_next_member = problem[views + view * view_words + frame.VIEW_WORDS + axes - 4]
+        own[frame.LANE_AHEAD + side] = own[frame.VIEWS + frame.VIEW_WORDS * view] + to_next_member
     me[table.STEP], me[table.STEPS] = 0, 1
     me[table.LANE_HELD] = me[table.ROW_HELD] = -1
 
@@ -72,7 +76,7 @@ def _pack(job_at: int, me_at: int, side: int, target: int, first: int, width: in
     lanes, depth = job[table.TILE_LANES - side], own[frame.DEPTH]
     stage, gap = own[frame.BUFFER] - job[table.BUFFER_AT] + job[table.STAGE_AT], job[table.STAGE_BYTES]
     converter, group = about[table.CONVERTER], width
-    if converter:  # A few slivers at a time, so that they are converted while still in cache.
+    if about[table.IS_STAGED]:  # A few slivers at a time, so that they are converted while still in cache.
         size = 1
         for source in range(about[table.SOURCES]):
             size = max(size, job[table.ITEM_SIZES + about[table.FIRST_VIEW] + source])
@@ -85,7 +89,7 @@ def _pack(job_at: int, me_at: int, side: int, target: int, first: int, width: in
             view = raw.words(own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * (about[table.FIRST_VIEW] + source)))
             origin = view[0] + (first + offset) * view[1] + own[frame.FIRST_P] * view[2]
             size = job[table.ITEM_SIZES + about[table.FIRST_VIEW] + source]
-            into = stage + source * gap if converter else to
+            into = stage + source * gap if about[table.IS_STAGED] else to
             raw.call(job[table.PACKER], (into, origin, view[1], view[2], count, depth, lanes, size))
         if converter:
             raw.call(converter, (own_at, job_at, side, to, stage, gap, first + offset, count, depth, hazard))

@@ -119,7 +119,7 @@ def _scratch(code: Code, cpu: Cpu, sizes: Blocks, waiting_rows: int) -> Scratch:
         "Nearest": mc * kernel.lanes * frame.HIT_BYTES,
         "Within": 2 * mc * nc * frame.HIT_BYTES,
     }.get(kernel.epilogue, 0)
-    converters = [converter for converter in code.converters if converter]
+    converters = [converter for converter in code.converters if converter and converter.prepare]
     slivers = [c.lanes * kc * dtype.itemsize for c in converters for dtype in c.sources]
     stage = round_up(max([cpu.l2 // 8, *slivers]) + frame.OVERRUN, 64)
     regions = (

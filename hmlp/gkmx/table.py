@@ -47,7 +47,7 @@ from hmlp.microkernels import frame
 PACK, IN_PLACE, PREPACKED, TRANSPOSED = range(4)
 
 # SIDES holds these for the lane operand, and then for the row operand.
-FIRST_VIEW, SOURCES, PACKED_SIZE, CONVERTER, SIDE_WORDS = range(5)
+FIRST_VIEW, SOURCES, PACKED_SIZE, IS_STAGED, CONVERTER, SIDE_WORDS = range(6)
 
 NEXT_GRAB = SIDES + 2 * SIDE_WORDS + 8  # Written by all workers, so on a cache line of its own.
 ITEM_SIZES = NEXT_GRAB + 8  # One for each view. The header ends with them.

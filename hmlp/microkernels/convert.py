@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hmlp.microkernels import frame
-from hmlp.microkernels.ir import BOOL, I64, POINTER, Function, Variable
+from hmlp.microkernels.ir import BOOL, I32, I64, POINTER, Function, Value, Variable
 from hmlp.microkernels.memory import read, store_members
 from hmlp.microkernels.sweep import named, scope, word
 from hmlp.ops.graph import Graph
@@ -17,9 +17,31 @@ class Converter(NamedTuple):
     """All that the routine's machine code depends on."""
 
     sources: tuple[np.dtype, ...]  # As stored.
-    prepare: Graph
+    prepare: Graph | None  # None if the elements stay as they are, and are only tested.
     hazard: Graph | None
     lanes: int
+
+
+def _report(found: Value, hazard_word: Value) -> None:
+    with found.code.when(found.any()):
+        hazard_word.store(found.code.constant(1, I64))
+
+
+def _scan(code: Function, converter: Converter) -> None:
+    """Tests the slivers where they lie, as one flat run."""
+    own, job, _, target, _, _, _, width, depth, hazard_word = code.arguments
+    assert converter.hazard is not None
+    (dtype,), lanes = converter.sources, 32
+    hazard = scope(converter.hazard, frame.HAZARD, own, job, None)
+    count = (width + (converter.lanes - 1)) // converter.lanes * converter.lanes * depth
+    whole, found = count - count % lanes, Variable(code.constant(0, BOOL, lanes))
+
+    def test(first: Value) -> Value:
+        return hazard.given({"x0": read(target + first * dtype.itemsize, dtype, lanes)}).results[0][0]
+
+    with code.loop(0, whole, lanes) as first:
+        found.set(found.get() | test(first))
+    _report(found.get() | test(whole) & (code.vector(range(lanes), I32) < (count - whole).cast(I32)), hazard_word)
 
 
 def generate(converter: Converter) -> Function:
@@ -30,6 +52,9 @@ def generate(converter: Converter) -> Function:
     end is read and written.
     """
     code = Function("convert", [POINTER, POINTER, I64, POINTER, POINTER, I64, I64, I64, I64, POINTER])
+    if converter.prepare is None:
+        _scan(code, converter)
+        return code
     own, job, slot, target, source, gap, first, width, depth, hazard_word = code.arguments
     lanes, dtype = converter.lanes, converter.prepare.dtypes[0]
     padded = lanes if lanes % 8 == 0 else 1 << (lanes - 1).bit_length()  # Odd vectors are slow to move.
@@ -51,6 +76,5 @@ def generate(converter: Converter) -> Function:
             store_members(target + position * dtype.itemsize, [value], padded, lanes)
             if hazard:
                 found.set(found.get() | hazard.given({"x0": value}).results[0][0])
-    with code.when((found.get() if live is None else found.get() & live).any()):
-        hazard_word.store(code.constant(1, I64))
+    _report(found.get() if live is None else found.get() & live, hazard_word)
     return code

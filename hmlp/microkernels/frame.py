@@ -12,6 +12,8 @@ SIMD vectors; the other is the *row* axis, whose elements are broadcast.
     TILES,  # Address of the sweep's accumulator tiles, where they wait between passes.
     TILES_GAP,  # Bytes from those to the next sliver's.
     MORE_SLIVERS,  # Whole slivers after this one that the sweep takes too; see tile._stream.
+    LANE_AHEAD,  # Two addresses that will be read soon. Each tile prefetches from them and moves them on.
+    ROW_AHEAD,
     FIRST_LANE,
     LANES,  # How many are live.
     FIRST_ROW,
@@ -24,7 +26,7 @@ SIMD vectors; the other is the *row* axis, whose elements are broadcast.
     BUFFER,  # Address of the epilogue's scratch.
     HITS,  # How many (row, lane, float64 value) records a selecting epilogue has left there.
     FAULTS,  # One word for each op below: 0, or 1 + the number of the fault that it met.
-) = range(18)
+) = range(20)
 
 # The ops of a job. INIT is not one, but its values (one 16-byte cell a member) travel in the same way.
 LANE_PREPARE, ROW_PREPARE, HAZARD, STEP, SHORTCUT, FINISH, REDUCE, INIT = range(8)
@@ -37,7 +39,8 @@ VIEW_WORDS = 3
 # All workers share the job, which begins with these words.
 VALUES = 0  # For each op and INIT, the byte offset from the job to its captured values.
 BAND_LOW, BAND_HIGH, EXTENT = range(INIT + 1, INIT + 4)  # The band bounds lane - row.
-SHARED_WORDS = EXTENT + 1
+AHEAD_BYTES = EXTENT + 1  # How much a tile prefetches from each of the frame's two addresses.
+SHARED_WORDS = AHEAD_BYTES + 1
 
 HIT_BYTES = 24
 OVERRUN = 1024  # Bytes past a packed block that the packer and the converter may touch.

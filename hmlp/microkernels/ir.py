@@ -174,9 +174,7 @@ class Value:
     def bits(self) -> Value:
         """Up to 64 bools as an int64, the first lane lowest."""
         packed = self.code.emit(I64, 1, f"bitcast {self} to i{self.lanes}")
-        return (
-            packed if self.lanes == 64 else self.code.emit(I64, 1, f"zext i{self.lanes} {packed.ref} to i64")
-        )
+        return packed if self.lanes == 64 else self.code.emit(I64, 1, f"zext i{self.lanes} {packed.ref} to i64")
 
     def load(self, dtype: Any, lanes: int = 1) -> Value:
         """Reads adjacent elements at this pointer, at any alignment. A bool takes a byte."""

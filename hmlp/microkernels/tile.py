@@ -165,6 +165,18 @@ def _stream(sweep: Sweep, step: Scope, lane_sliver: Value, row_sliver: Value, wa
             store_members(row, state, kernel.lanes)
 
 
+def _look_ahead(sweep: Sweep) -> None:
+    """Spreads the wait for the next batch member's operands over this one's arithmetic."""
+    size, cursors = word(sweep.job, frame.AHEAD_BYTES), (frame.LANE_AHEAD, frame.ROW_AHEAD)
+    addresses = [sweep.word(cursor, POINTER) for cursor in cursors]
+    with sweep.code.when(size > 0):
+        with sweep.code.loop(0, size, 64) as offset:
+            for address in addresses:
+                (address + offset).prefetch()
+        for cursor, address in zip(cursors, addresses, strict=True):
+            (sweep.frame + 8 * cursor).store(address + size)
+
+
 def generate(kernel: Kernel) -> Function:
     sweep = Sweep(kernel)
     code, pitch = sweep.code, sweep.code.constant(sweep.pitch, I64)
@@ -191,6 +203,8 @@ def generate(kernel: Kernel) -> Function:
         with code.when(~(is_first & is_last)):
             for line in range(0, kernel.rows * sweep.pitch, 64):
                 (waiting + (kernel.rows * sweep.pitch + line)).prefetch()
+        if kernel.epilogue == "Store":
+            _look_ahead(sweep)
         if kernel.start:
             with code.when(is_first):
                 _load_start(sweep, initial, first, rows)

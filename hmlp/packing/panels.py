@@ -61,9 +61,7 @@ def _copy_slivers(target: int, source: int, along: int, slivers: int, depth: int
 
 
 @internal
-def _transpose_sliver(
-    target: int, source: int, across: int, live: int, depth: int, lanes: int, size: int
-) -> None:
+def _transpose_sliver(target: int, source: int, across: int, live: int, depth: int, lanes: int, size: int) -> None:
     """A sliver that is contiguous along its depth, which is a multiple of the square's side."""
     side, pitch = 32 // size, lanes * size
     # Backwards, so that what a partial square writes past its row is overwritten by the first square.
@@ -82,9 +80,7 @@ def _transpose_sliver(
             to += side * pitch
 
 
-def _pack(
-    target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int
-) -> None:
+def _pack(target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int) -> None:
     """`across` and `along` are the source's byte strides over the width and over the depth."""
     pitch = lanes * size
     whole = width // lanes if across == size else 0

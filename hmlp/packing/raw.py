@@ -100,10 +100,7 @@ def _transposer(element: Any, side: int) -> Callable[..., None]:
                 return [lane + n + other for lane in (0, half) for n in picks for other in (0, side)]
 
             for part in range(2):
-                rows = [
-                    shuffle(load(r, 16 * part), load(r + half, 16 * part), [*range(side)])
-                    for r in range(half)
-                ]
+                rows = [shuffle(load(r, 16 * part), load(r + half, 16 * part), [*range(side)]) for r in range(half)]
                 for _ in range(half.bit_length() - 1):
                     pairs = zip(rows[: half // 2], rows[half // 2 :], strict=True)
                     rows = [shuffle(x, y, interleave(start)) for x, y in pairs for start in (0, half // 2)]
