@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from hmlp._kernels_registry import describe, per_row
-from hmlp._kernels_sums import _peaks, _recentred, sums
-from hmlp._kernels_terms import Kernel
+from hmlp._kernels.registry import describe, per_row
+from hmlp._kernels.sums import _peaks, _recentred, sums
+from hmlp._kernels.terms import Kernel
 from hmlp._metric import Metric
 from hmlp._rewrite import placed
 from hmlp.distributed._arrays import as_source, blocked, read, stand_in
@@ -54,7 +54,7 @@ def kernel_sum(
     if exclude_self and len(X) != len(Y):
         raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
     given = {"weights": weights, "log_weights": log_weights}
-    if np.ndim(params.get("gamma")):
+    if np.ndim(params.get("gamma", 0)):
         given["gamma"] = params.pop("gamma")
     along = {name: as_source(value, name) for name, value in given.items() if value is not None}
     for name, value in along.items():

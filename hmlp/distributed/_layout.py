@@ -16,7 +16,7 @@ from hmlp.distributed._tasks import Key, Tasks
 class Tile(NamedTuple):
     """Where a block of the product lies."""
 
-    index: tuple[int, ...]  # Among the blocks, as (batch..., i, j).
+    position: tuple[int, ...]  # Among the blocks, as (batch..., i, j).
     spans: tuple[range, ...]  # Along the same axes.
 
     @property
@@ -75,7 +75,7 @@ class Layout:
 
     def factors(self, tasks: Tasks, tile: Tile) -> list[tuple[Key, Key, int]]:
         """For each block along k: the operands' keys, and its first p."""
-        *batch, i, j = tile.index
+        *batch, i, j = tile.position
         return [
             (tasks.block(self._a, *batch, i, p), tasks.block(self._b, *batch, j, p), span.start)
             for p, span in enumerate(self._spans[-1])

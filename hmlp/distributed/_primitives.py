@@ -140,16 +140,16 @@ def _blocks(tasks: Tasks, layout: Layout, algebra: Algebra, **shared: Any) -> di
             v = block(a, b, v, None, p=p, last=False)
         return block(last_a, last_b, v, c, p=last_p, last=True)
 
-    blocks = {}
+    blocks: dict[tuple[int, ...], Key] = {}
     for row in layout.rows():
         if algebra.reduce is None:
-            blocks |= {tile.index: finished(tile) for tile in row}
+            blocks |= {tile.position: finished(tile) for tile in row}
         elif algebra.reduce.merge is not None:
-            blocks[row[0].index[:-1]] = tasks.tree(_merge, list(map(finished, row)), of="reduce")
+            blocks[row[0].position[:-1]] = tasks.tree(_merge, list(map(finished, row)), of="reduce")
         else:
             c = None
             for tile in row:
-                blocks[tile.index[:-1]] = c = finished(tile, c)
+                blocks[tile.position[:-1]] = c = finished(tile, c)
     return blocks
 
 

@@ -43,7 +43,7 @@ def matmul(A: Any, B: Any, semiring: str = "plus_times", *, out: None = None, re
         for row in layout.rows():
             for tile in row:
                 parts = [multiply(a, b, p=p) for a, b, p in layout.factors(tasks, tile)]
-                blocks[tile.index] = tasks.tree(_merge, parts)
+                blocks[tile.position] = tasks.tree(_merge, parts)
         arrays = layout.arrays(tasks, blocks, dtypes)
         results.append(arrays if return_arg else arrays[0])
     return results if is_list else results[0]

@@ -28,7 +28,7 @@ class Tasks:
         self._name, self._token = name, uuid.uuid4().hex
         self._parcel = f"{name}-ops-{self._token}"
         self._graph: dict[Any, Any] = {self._parcel: recipe if isinstance(recipe, Parcel) else Parcel.of(recipe)}
-        self._inputs: dict[str, da.Array] = {}
+        self._inputs: dict[str, Any] = {}
 
     def block(self, array: da.Array, *index: int) -> Key:
         """The key of an input's block. An axis with one block is broadcast."""
@@ -48,7 +48,7 @@ class Tasks:
         return keys[0]
 
     def arrays(
-        self, results: Mapping[tuple[int, ...], Key], chunks: Sequence[Chunks], dtypes: Sequence[np.dtype]
+        self, results: Mapping[Any, Key], chunks: Sequence[Chunks], dtypes: Sequence[np.dtype]
     ) -> tuple[da.Array, ...]:
         """One array for each member of the results, which are listed by the index of their block."""
         shared = f"{self._name}-tasks-{self._token}"
@@ -56,7 +56,7 @@ class Tasks:
         arrays = []
         for member, dtype in enumerate(dtypes):
             name = f"{self._name}-{uuid.uuid4().hex}"
-            layer = {(name, *index): (partial(_member, member, dtype), key) for index, key in results.items()}
+            layer: Any = {(name, *index): (partial(_member, member, dtype), key) for index, key in results.items()}
             graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {shared}})
             arrays.append(da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype)))
         return tuple(arrays)
