@@ -5,17 +5,16 @@ import typing as _typing
 
 from hmlp._distances.matrices import cdist, pdist
 from hmlp._distances.neighbors import Neighbors, knn, radius_neighbors
-from hmlp._kernels import kernel_logsumexp, kernel_matrix, kernel_sum
+from hmlp._kernels.functions import kernel_logsumexp, kernel_matrix, kernel_sum
 from hmlp._metric import Metric
-from hmlp._paths import shortest_paths
 from hmlp._primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
 from hmlp._reference import gkmm_ref, gkrm_ref
-from hmlp._semirings import matmul
+from hmlp._semirings import matmul, shortest_paths
 from hmlp.gkmx.options import Blocking, options
 from hmlp.ops.errors import PerformanceWarning
 
 if _typing.TYPE_CHECKING:
-    from hmlp._kernels_operator import KernelOperator
+    from hmlp._kernels.linear_operator import KernelOperator
 
 __all__ = [
     "Blocking",
@@ -49,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> _typing.Any:
     """Imports on demand the parts that need SciPy, scikit-learn or Dask."""
     if name == "KernelOperator":
-        return _importlib.import_module("hmlp._kernels_operator").KernelOperator
+        return _importlib.import_module("hmlp._kernels.linear_operator").KernelOperator
     if name in ("blas", "distributed", "estimators"):
         return _importlib.import_module(f"hmlp.{name}")
     raise AttributeError(f"module 'hmlp' has no attribute {name!r}")

@@ -10,10 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.sparse.csgraph import NegativeCycleError, floyd_warshall
 
-from hmlp import _paths, shortest_paths
+from hmlp import shortest_paths
+from hmlp._semirings import paths
 
 inf = np.inf
-tiny_blocks = mock.patch.object(_paths, "BLOCKS", (7, 3))
+tiny_blocks = mock.patch.object(paths, "BLOCKS", (7, 3))
 many = settings(max_examples=100, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
 
@@ -107,6 +108,15 @@ def test_known_traps():
         shortest_paths([[0, -1], [5, 0]], directed=False)
     W = np.array([[0, 0, inf], [0, 0, inf], [1, 1, 0]])
     check_routes(W, *shortest_paths(W, return_predecessors=True))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_the_greatest_float_is_an_edge(dtype):
+    W = np.nan_to_num(np.array([[0, 0, inf], [0, 0, inf], [1, 1, 0]], dtype))
+    D, P = shortest_paths(W, return_predecessors=True)
+    assert_array_equal(D, W, strict=True)
+    check_routes(W, D, P)
 
 
 @pytest.mark.parametrize("kind", [sparse.coo_array, sparse.csr_matrix, sparse.csc_array])

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import hmlp
-from hmlp import _boolean, _logspace, _semirings, _tropical, add, gkmm, matmul, mul, opN
+from hmlp import add, gkmm, matmul, mul, opN
+from hmlp._semirings import boolean, logspace, named, tropical
 
 UFUNCS = {
     "min_plus": (np.minimum, np.add),
@@ -108,8 +109,8 @@ def test_gkmm_with_numpys_minimum_keeps_nan(op1, op2, seed, size):
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i4"])
 @pytest.mark.parametrize("beyond", [0, 1, 2])
 def test_integer_graphs_at_the_edge_of_the_plain_add(semiring, dtype, beyond, monkeypatch):
-    monkeypatch.setattr(_tropical, "_SCAN_WIDTH", 1)
-    monkeypatch.setattr(_tropical, "_SCAN_TERMS", 1)
+    monkeypatch.setattr(tropical, "_SCAN_WIDTH", 1)
+    monkeypatch.setattr(tropical, "_SCAN_TERMS", 1)
     dtype = np.dtype(dtype)
     edge = (1 << (8 * dtype.itemsize - 4)) - 1 + beyond
     choices = [0, 1, edge, *[-edge] * (dtype.kind == "i"), *[identity(semiring, dtype)] * 3]
@@ -119,9 +120,9 @@ def test_integer_graphs_at_the_edge_of_the_plain_add(semiring, dtype, beyond, mo
 
 @pytest.mark.parametrize("k", [1, 31, 32, 33, 64, 65, 100])
 def test_or_and_on_words(k, monkeypatch):
-    monkeypatch.setattr(_boolean, "_WORDS_WIDTH", 1)
-    monkeypatch.setattr(_boolean, "_WORDS_TERMS", 1)
-    monkeypatch.setattr(_semirings, "_TINY_TERMS", -1)
+    monkeypatch.setattr(boolean, "_WORDS_WIDTH", 1)
+    monkeypatch.setattr(boolean, "_WORDS_TERMS", 1)
+    monkeypatch.setattr(named, "_TINY_TERMS", -1)
     rng = np.random.default_rng(0)
     A, B = rng.choice([0, -0.0, 0.5, nan], (2, 9, k), p=[0.5, 0.4, 0.05, 0.05]), rng.random((k, 11)) < 0.1
     check(A, B, "or_and")
@@ -159,9 +160,9 @@ def test_plus_times_is_numpys_matmul(dtype):
 @pytest.fixture(params=["term by term", "shifted"])
 def log_route(request, monkeypatch):
     if request.param == "shifted":
-        monkeypatch.setattr(_semirings, "_TINY_TERMS", -1)
+        monkeypatch.setattr(named, "_TINY_TERMS", -1)
         for name, value in {"_SHIFT_WIDTH": 1, "_CALL_TERMS": 1, "_BAND": 3, "_COLUMNS_BYTES": 200}.items():
-            monkeypatch.setattr(_logspace, name, value)
+            monkeypatch.setattr(logspace, name, value)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -214,6 +215,36 @@ def test_batches_and_out():
     np.testing.assert_equal(matmul(lefts, rights, "max_plus", return_arg=True), want)
 
 
+@pytest.mark.parametrize("semiring", ["min_plus", "max_plus"])
+@pytest.mark.parametrize(("dtype", "out_dtype"), [("i4", "i1"), ("i4", ">i8"), ("i4", "f2"), ("u4", "i4")])
+@pytest.mark.parametrize("scan_terms", [1, 1000])
+def test_an_out_of_another_dtype_keeps_infinity_and_saturates(semiring, dtype, out_dtype, scan_terms, monkeypatch):
+    monkeypatch.setattr(tropical, "_SCAN_WIDTH", 1)
+    monkeypatch.setattr(tropical, "_SCAN_TERMS", scan_terms)
+    A, B = np.array([[identity(semiring, np.dtype(dtype))], [5], [999]], dtype), np.ones((1, 1), dtype)
+    want = [[identity(semiring, np.dtype(out_dtype))], [6], [127 if out_dtype == "i1" else 1000]]
+    assert matmul(A, B, semiring, out=np.empty((3, 1), out_dtype)).tolist() == want
+    values, args = matmul(A, B, semiring, return_arg=True, out=(np.empty((3, 1), out_dtype), np.empty((3, 1), "i1")))
+    assert values.tolist() == want and args.tolist() == [[-1], [0], [0]]
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_float32_sums_of_a_million_terms(width):
+    A, B = (np.broadcast_to(np.float32(x), shape) for x, shape in ((0.1, (width, 10**6)), (1, (10**6, width))))
+    assert_allclose(matmul(A, B), np.full((width, width), 1e5, "f4"), rtol=1e-6, strict=True)
+    A = np.full(A.shape, -2.3, "f4")
+    A[:, 0] = 0
+    want = np.full((width, width), 1 + logsumexp(A[0].astype(float)), "f4")
+    assert_allclose(matmul(A, B, "log"), want, rtol=2e-7, strict=True)
+
+
+def test_a_list_has_one_progress_bar(capsys):
+    members = [np.ones((3, 3), dtype) for dtype in ("f4", "i4", "f4")]
+    with hmlp.options(progress=True):
+        matmul(members, members, "min_plus")
+    assert capsys.readouterr().err.count("\n") == 1
+
+
 def test_errors():
     A = np.ones((2, 2))
     for unknown in ("minplus", None, ["min_plus"]):
@@ -226,5 +257,7 @@ def test_errors():
         matmul(A, A + 1j, "min_plus")
     with pytest.raises(ValueError, match="out must be a tuple of 2"):
         matmul(A, A, "min_plus", return_arg=True, out=A.copy())
+    with pytest.raises(TypeError, match="out has dtype int8 for the args.*129"):
+        matmul(np.ones(129), np.ones(129), "min_plus", return_arg=True, out=(np.empty(()), np.empty((), "i1")))
     with pytest.raises(ValueError, match="do not broadcast"):
         matmul(np.ones((2, 2, 2)), np.ones((3, 2, 2)), "min_plus")

@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from hmlp._operands import allocate
-from hmlp._tropical import winner_ops
+from hmlp._semirings.common import winner_ops
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.ops.algebra import gkmm_algebra
@@ -50,7 +50,8 @@ def _useful_edges(D: np.ndarray, W: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """The edges that are shortest paths themselves, up to rounding, as CSR's row starts and columns."""
     longest = max(np.abs(row).max(initial=0, where=np.isfinite(row)) for row in D)
     slack = 4 * np.finfo(D.dtype).eps * (len(D) + 64) * longest
-    heads = [np.flatnonzero((w <= d + slack) & (w < np.inf)).astype(np.int32) for w, d in zip(W, D, strict=True)]
+    with np.errstate(over="ignore", invalid="ignore"):  # Weights may be as large as floats go.
+        heads = [np.flatnonzero((w <= d + slack) & (w < np.inf)).astype(np.int32) for w, d in zip(W, D, strict=True)]
     return np.cumsum([0, *map(len, heads)]), np.concatenate(heads)
 
 

@@ -16,7 +16,9 @@ import numpy as np
 from hmlp._arguments import Product
 from hmlp._execute import Recipe, Runner, dispatch, execute, unaliased
 from hmlp._operands import Array, allocate, native
+from hmlp._semirings.common import Types
 from hmlp.gkmx.problem import Operand, Problem, Store
+from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Op
 
@@ -27,12 +29,13 @@ _BAND = 64  # Rows that are searched for marks, and redone, together.
 _COLUMNS_BYTES = 1 << 24  # Bounds the copy of the columns that are redone together.
 
 
-def recipe(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
+def recipe(types: Types) -> Recipe:
     """Term by term. The state is the greatest term so far, and the sum of the others relative to it."""
+    a, b, _, total, dtype = types
     result = np.result_type(a, b)
     if result.kind != "f":
         result = np.dtype(np.float64)
-    lane = np.promote_types(result, np.float32)
+    lane = np.promote_types(result, np.float32) if total is None else total
     kind = lane.type
 
     def step(v: Any, term: Any) -> Any:
@@ -46,7 +49,7 @@ def recipe(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Reci
         op1=step,
         op2=np.add,
         opkernel=lambda v: v[0] + np.log1p(v[1]),
-        init_v=(kind(-np.inf), kind(0)),
+        init_v=(kind(-np.inf), np.float64(0)),
         dtype=result if dtype is None else dtype,
     )
     cast_a, cast_b = (None if t == lane else prepare_op(lambda x: kind(x), (t,)) for t in (a, b))
@@ -109,14 +112,16 @@ def _redo_marked(exact: Problem) -> None:
     if len(members) * _CALL_TERMS > a.size * b.shape[-2]:  # Many small members: one call beats one each.
         return dispatch(exact)
     width = max(1, _COLUMNS_BYTES // (b.shape[-1] * b.itemsize))
-    for _, *member in members:
-        rows, a_rows, b_rows, result = (x[tuple(member)] for x in (marked_rows, a, b, out))
-        for band in _pieces(np.flatnonzero(rows), _BAND):
-            a_band = exact.a._replace(arrays=(a_rows[band],))
-            for columns in _pieces(np.flatnonzero(np.isnan(result[band]).any(axis=0)), width):
-                block = allocate((len(band), len(columns)), out.dtype, like=out)
-                dispatch(exact._replace(a=a_band, b=exact.b._replace(arrays=(b_rows[columns],)), sink=Store((block,))))
-                result[band[:, None], columns] = block
+    with tracking(int(marked_rows.sum()) * math.prod(b.shape[-2:])):  # As if whole rows were marked.
+        for _, *member in members:
+            rows, a_rows, b_rows, result = (x[tuple(member)] for x in (marked_rows, a, b, out))
+            for band in _pieces(np.flatnonzero(rows), _BAND):
+                a_band = exact.a._replace(arrays=(a_rows[band],))
+                for columns in _pieces(np.flatnonzero(np.isnan(result[band]).any(axis=0)), width):
+                    block = allocate((len(band), len(columns)), out.dtype, like=out)
+                    b_band = exact.b._replace(arrays=(b_rows[columns],))
+                    dispatch(exact._replace(a=a_band, b=b_band, sink=Store((block,))))
+                    result[band[:, None], columns] = block
 
 
 def _pieces(indices: Array, length: int) -> list[Array]:

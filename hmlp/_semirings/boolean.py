@@ -11,7 +11,7 @@ import numpy as np
 from hmlp._arguments import Product
 from hmlp._execute import Recipe, Runner, dispatch, execute
 from hmlp._operands import Array, distinct
-from hmlp._tropical import winner_ops
+from hmlp._semirings.common import Types, winner_ops
 from hmlp.gkmx.problem import Operand, Problem
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Algebra
@@ -21,8 +21,9 @@ _WORDS_WIDTH = 128
 _WORDS_TERMS = 1 << 24
 
 
-def recipe(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
+def recipe(types: Types) -> Recipe:
     """Elements become 0 or 1 while they are packed. Beside an index, they are as wide as it is."""
+    a, b, index, _, dtype = types
     kind: Any = np.uint8 if index is None else index.type
     truth_a, truth_b = (prepare_op(lambda x: kind(x != 0), (operand,)) for operand in (a, b))
     if index is None:

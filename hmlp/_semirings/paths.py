@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hmlp._operands import allocate, as_array, is_sparse
-from hmlp._routes import predecessors
+from hmlp._semirings.routes import predecessors
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.gkmx.progress import tracking
@@ -38,7 +38,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     Returns
     -------
     distances : (n, n) ndarray
-        Infinite where there is no path. float32 for float32 or float16 weights, and otherwise float64.
+        Infinite where there is no path. Float weights keep their dtype, and others give float64.
     predecessors : (n, n) int32 ndarray
         Only with `return_predecessors`: the last vertex before j on the way from i, or -9999 if there is
         none. Each row is a tree, even where the graph has cycles of weight zero.
@@ -59,6 +59,8 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     >>> distances[0], predecessors[0]
     (array([0., 1., 3.]), array([-9999,     0,     1], dtype=int32))
     """
+    if not is_sparse(W):
+        W = as_array(W, "W")
     distances = _edges(W, directed)
     if return_predecessors:
         edges = allocate(distances.shape, distances.dtype, hint=_HINT)
@@ -67,21 +69,21 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
         _close(distances, BLOCKS)
         np.fill_diagonal(distances, 0)  # Rounding on a cycle of weight zero may have left a little less.
-        return (distances, predecessors(distances, edges)) if return_predecessors else distances
+        routes = predecessors(distances, edges) if return_predecessors else None
+    if W.dtype.type is np.float16:
+        distances = distances.astype(np.float16)
+    return distances if routes is None else (distances, routes)
 
 
 def _edges(W: Any, directed: bool) -> np.ndarray:
     """A new dense float array, with infinity where there is no edge."""
-    sparse = is_sparse(W)
-    if not sparse:
-        W = as_array(W, "W")
     if W.ndim != 2 or W.shape[0] != W.shape[1]:
         raise ValueError(f"W must be a square matrix of edge weights, but has shape {W.shape}")
     if W.dtype.kind == "c":
         raise TypeError("W is complex, but edge weights must be real")
     narrow = W.dtype.kind == "f" and W.dtype.itemsize <= 4
     edges = allocate(W.shape, np.float32 if narrow else np.float64, hint=_HINT)
-    if sparse:
+    if is_sparse(W):
         stored = W.tocoo(copy=True)
         stored.sum_duplicates()
         edges.fill(np.inf)

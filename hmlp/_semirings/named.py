@@ -10,33 +10,39 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp import _boolean, _logspace, _tropical
 from hmlp._arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
 from hmlp._execute import Recipe, Runner, evaluate, evaluate_list
 from hmlp._operands import as_array, native
+from hmlp._semirings import boolean, logspace, tropical
+from hmlp._semirings.common import Types
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Operand, Problem, Store
 from hmlp.ops.algebra import gkmm_algebra
 
 _TINY_TERMS = 1 << 15  # A few microseconds of arithmetic.
 
+# A long float32 sum drifts: a million terms of 0.1, by 1e-4. Where so few rows or columns share each element
+# that reading it is much of the cost, such a sum is kept in float64.
+_LONG_DEPTH = 1 << 16
+_THIN_WIDTH = 8
+
 
 class Semiring(NamedTuple):
-    # Takes the operands' dtypes, the dtype of the args (None without them) and gkmm's `dtype`.
-    recipe: Callable[[np.dtype, np.dtype, np.dtype | None, Any], Recipe]
+    recipe: Callable[[Types], Recipe]
     selects: bool = True  # Whether one term wins, so that there is an arg.
     ordered: bool = True  # Whether it needs real numbers.
     # Gives what runs a large product faster, by looking at its operands first; None for a small one.
     runner: Callable[[Product], Runner | None] | None = None
 
 
-def _plus_times(a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
-    return Recipe(gkmm_algebra(a, b, dtype=dtype))
+def _plus_times(types: Types) -> Recipe:
+    a, b, _, total, dtype = types
+    return Recipe(gkmm_algebra(a, b, acc_dtype=total, dtype=np.result_type(a, b) if dtype is None else dtype))
 
 
 def _selecting(op1: Any, op2: Any) -> Semiring:
-    runner = partial(_tropical.runner, op1) if op2 is operator.add else None
-    return Semiring(partial(_tropical.recipe, op1, op2), runner=runner)
+    runner = partial(tropical.runner, op1) if op2 is operator.add else None
+    return Semiring(partial(tropical.recipe, op1, op2), runner=runner)
 
 
 SEMIRINGS = {
@@ -46,8 +52,8 @@ SEMIRINGS = {
     "max_times": _selecting(np.maximum, operator.mul),
     "min_max": _selecting(np.minimum, np.maximum),
     "max_min": _selecting(np.maximum, np.minimum),
-    "or_and": Semiring(_boolean.recipe, ordered=False, runner=_boolean.runner),
-    "log": Semiring(_logspace.recipe, selects=False, runner=_logspace.runner),
+    "or_and": Semiring(boolean.recipe, ordered=False, runner=boolean.runner),
+    "log": Semiring(logspace.recipe, selects=False, runner=logspace.runner),
 }
 
 
@@ -105,32 +111,48 @@ def matmul(
             return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
     if is_list_batch(A, B):
         products = check_list(opN, opN, A, B, out, reduces=False, device=True)  # type: ignore[arg-type]
-        depth = max((product.a.shape[-1] for product in products), default=0)
         run = next(filter(None, map(runner, products)), None) if runner else None
-        return evaluate_list(products, lambda each: _recipe_for(each, semiring, return_arg, depth), run)
+        return evaluate_list(products, partial(_recipe_for, semiring, return_arg, *_extremes(products)), run)
     product = check_product(opN, opN, A, B, out, reduces=False, device=True)
-    recipe = _recipe_for(product, semiring, return_arg, product.a.shape[-1])
+    recipe = _recipe_for(semiring, return_arg, *_extremes([product]), product)
     return evaluate(product, recipe, runner(product) if runner else None)
 
 
 def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:
     """Two small matrices need no batches, aliasing or shortcut, each of which outlasts their arithmetic."""
-    algebra, _, prepare_a, prepare_b, _ = _recipe(semiring, A.dtype, B.dtype, None, None)
+    algebra, _, prepare_a, prepare_b, _ = _recipe(semiring, Types(A.dtype, B.dtype))
     C = np.empty((len(A), B.shape[1]), algebra.dtypes[0])
     engine.run(Problem(algebra, Operand((A,), prepare_a), Operand((B.T,), prepare_b), Store((C,))))
     return C
 
 
-def _recipe_for(product: Product, semiring: str, return_arg: bool, depth: int) -> Recipe:
-    index = None if not return_arg else np.dtype(np.int32 if depth < 2**31 else np.int64)
-    recipe = _recipe(semiring, product.a.dtype, product.b.dtype, index, None)
+def _extremes(products: list[Product]) -> tuple[int, bool]:
+    """The greatest k, and whether there is a long, thin product."""
+    depth, is_long = 0, False
+    for a, b, *_ in products:
+        depth = max(depth, a.shape[-1])
+        is_long |= a.shape[-1] >= _LONG_DEPTH and min(a.shape[-2], b.shape[-2]) <= _THIN_WIDTH
+    return depth, is_long
+
+
+def _recipe_for(semiring: str, return_arg: bool, depth: int, is_long: bool, product: Product) -> Recipe:
+    types = Types(product.a.dtype, product.b.dtype)
+    if return_arg:
+        types = types._replace(index=np.dtype(np.int32 if depth < 2**31 else np.int64))
+    if is_long and (result := np.result_type(types.a, types.b)).kind in "fc":
+        types = types._replace(total=np.promote_types(result, np.float64))
+    recipe = _recipe(semiring, types)
     cast = cast_for_out(product, recipe.algebra)
-    return recipe if cast is None else _recipe(semiring, product.a.dtype, product.b.dtype, index, cast)
+    if cast is None:
+        return recipe
+    if return_arg and not np.can_cast(np.min_scalar_type(-max(depth, 1)), cast[1]):
+        raise TypeError(f"out has dtype {cast[1]} for the args, which cannot hold every p below {depth}")
+    return _recipe(semiring, types._replace(out=cast))
 
 
 @cache
-def _recipe(semiring: str, a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
-    for name, operand in (("A", a), ("B", b)):
+def _recipe(semiring: str, types: Types) -> Recipe:
+    for name, operand in (("A", types.a), ("B", types.b)):
         if operand.kind == "c" and SEMIRINGS[semiring].ordered:
             raise TypeError(f"{name} is complex, but the semiring {semiring!r} needs real numbers")
-    return SEMIRINGS[semiring].recipe(native(a), native(b), index, dtype)
+    return SEMIRINGS[semiring].recipe(types._replace(a=native(types.a), b=native(types.b)))

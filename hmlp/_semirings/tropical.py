@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -12,46 +11,38 @@ import numpy as np
 from hmlp._arguments import Product
 from hmlp._execute import Recipe, Runner, dispatch, execute
 from hmlp._operands import Array, allocate, native
+from hmlp._semirings.common import Function, Types, winner_ops
 from hmlp._shortcuts import cheap_terms, with_shortcut
 from hmlp.gkmx.problem import Operand, Problem, Shortcut, Store
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Algebra, Op
-
-Function = Callable[..., Any]
 
 # Looking at the operands first reads (m + n) k elements. Against m n k terms, that is small from here on.
 _SCAN_WIDTH = 128
 _SCAN_TERMS = 1 << 22
 
 
-def winner_ops(
-    beats: Function, term: Function, identity: Any, index: np.dtype, value: Function = lambda v: v
-) -> dict[str, Any]:
-    """gkmm's ops for a running (value, p), in which a term replaces the value that it `beats`."""
-    # One comparison selects both members, so an index narrower than the value would cost shuffles.
-    position = np.int64 if identity.itemsize == 8 else index.type
-    return {
-        "op1": lambda v, t: t if beats(t[0], v[0]) else v,
-        "op2": lambda a, b, p: (term(a, b), np.int64(p).astype(position)),  # Unchecked: k is known to fit.
-        "init_v": (identity, position(-1)),
-        "opkernel": lambda v: (value(v[0]), np.int64(v[1])),
-    }
-
-
-def recipe(op1: Function, op2: Function, a: np.dtype, b: np.dtype, index: np.dtype | None, dtype: Any) -> Recipe:
+def recipe(op1: Function, op2: Function, types: Types) -> Recipe:
     """`op1` is numpy.minimum or numpy.maximum."""
+    a, b, index, _, dtype = types
     result = np.result_type(a, b)
     lane: np.dtype = np.dtype(np.float32) if result == np.float16 else result
     if dtype is None:
         dtype = result if index is None else (result, np.dtype(np.int64))
     identity = _identity(op1, lane)
     beats = operator.lt if op1 is np.minimum else operator.gt
+    value = _conversion(op1, op2, lane, dtype if index is None else dtype[0])
 
     def algebra(term: Function, beats: Function = beats) -> Algebra:
-        ops = {"op1": op1, "op2": term} if index is None else winner_ops(beats, term, identity, index)
+        ops: dict[str, Any] = {"op1": op1, "op2": term, "opkernel": value}
+        if index is not None:
+            ops = winner_ops(beats, term, identity, index, value)
         return gkmm_algebra(lane, lane, dtype=dtype, **ops)
 
-    prepare_a, prepare_b = (_conversion(op1, operand, lane, op2 is operator.add) for operand in (a, b))
+    prepare_a, prepare_b = (
+        None if operand in (result, lane) else prepare_op(_conversion(op1, op2, operand, lane), (operand,))
+        for operand in (a, b)
+    )
     if lane.kind == "f" and index is None:
         return Recipe(*with_shortcut(algebra(op2), op1, op2), prepare_a, prepare_b)
     if lane.kind == "f":
@@ -80,15 +71,17 @@ def _identity(op1: Function, dtype: np.dtype) -> Any:
     return np.bool_(least) if dtype.kind == "b" else dtype.type(np.inf if least else -np.inf)
 
 
-def _conversion(op1: Function, source: np.dtype, lane: np.dtype, has_infinity: bool) -> Op | None:
-    """Converts an operand to the common dtype. An integer infinity stays infinite."""
-    if source == lane or (source, lane) == (np.float16, np.float32):
-        return None
-    kind = lane.type
-    if source.kind not in "iu" or not has_infinity:
-        return prepare_op(lambda x: kind(x), (source,))
-    infinity, converted = _identity(op1, source), _identity(op1, lane)
-    return prepare_op(lambda x: converted if x == infinity else kind(x), (source,))
+def _conversion(op1: Function, op2: Function, source: np.dtype, target: np.dtype) -> Function:
+    """Casts an operand or a result. Integers that are added keep their infinity, and saturate."""
+    kind = target.type
+    if source == target or source.kind not in "iu" or op2 is not operator.add:
+        return lambda x: kind(x)
+    infinity, converted = _identity(op1, source), _identity(op1, target)
+    if np.can_cast(source, target) or target.kind not in "iu":
+        return lambda x: converted if x == infinity else kind(x)
+    held, wanted = np.iinfo(source), np.iinfo(target)
+    low, high = source.type(max(held.min, wanted.min)), source.type(min(held.max, wanted.max))
+    return lambda x: converted if x == infinity else kind(min(max(x, low), high))
 
 
 def _saturating_add(infinity: Any) -> Function:
@@ -132,12 +125,13 @@ def _bounded(
     q = 1 << (8 * lane.itemsize - 4)
     low, high = kind(max(1 - q, np.iinfo(lane).min)), kind(q - 1)
     start, stand_in = (kind(multiple * q if least else -multiple * q) for multiple in (2, 3))
+    value = _conversion(op1, operator.add, lane, dtypes[0])
 
     def too_large(a: Any, b: Any) -> Any:
         return kind(((a < low) | (a > high)) & (a != infinity)) | b
 
     def restored(v: Any) -> Any:
-        return infinity if v == start else v
+        return value(infinity if v == start else v)
 
     ops = {"op1": op1, "op2": operator.add, "init_v": start, "opkernel": restored}
     if index is not None:
