@@ -16,7 +16,7 @@ from sklearn.metrics.pairwise import kernel_metrics, pairwise_kernels
 
 import hmlp
 from hmlp import KernelOperator, Metric, kernel_logsumexp, kernel_matrix, kernel_sum
-from hmlp._kernels_registry import KERNELS
+from hmlp._kernels.registry import KERNELS
 from hmlp.microkernels import jit
 
 f4, f8 = np.float32, np.float64

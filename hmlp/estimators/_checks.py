@@ -19,12 +19,20 @@ _SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
 _BOOLEAN_METRICS = ("dice", "rogerstanimoto", "russellrao", "sokalmichener", "sokalsneath", "yule")
 
 
+def _gated(x: Any, name: str) -> Any:
+    """`as_array`, but for what scikit-learn's protocol needs: objects that are numbers, and columns' names."""
+    if x is None or (type(x) is np.ndarray and x.dtype == object):
+        return x
+    array = as_array(x, name)
+    return x if hasattr(x, "columns") else array
+
+
 def points(estimator: Any, X: Any, measure: Any, **keywords: Any) -> Any:
     """scikit-learn's `validate_data`. Points become floats, unless they are for a user's `Metric`."""
-    if np.ma.isMaskedArray(X):
-        as_array(X, "X")  # Refuses it. scikit-learn would drop the mask.
+    if "y" in keywords:
+        keywords["y"] = _gated(keywords["y"], "y")
     dtype = "numeric" if isinstance(measure, Metric) else [np.float64, np.float32]
-    return validate_data(estimator, X, **{"dtype": dtype} | keywords)
+    return validate_data(estimator, _gated(X, "X"), **{"dtype": dtype} | keywords)
 
 
 def metric_name(metric: Any) -> Any:
@@ -40,6 +48,7 @@ def sample_weights(sample_weight: Any, count: int) -> np.ndarray | None:
         return None
     if isinstance(sample_weight, Real):
         sample_weight = np.full(count, sample_weight)
+    sample_weight = _gated(sample_weight, "sample_weight")
     weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (count,):
         raise ValueError(f"sample_weight must have shape ({count},), but has shape {weights.shape}")

@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from hmlp._distances.measure import Measure
 from hmlp._distances.problems import algebra_of
-from hmlp._kernels_registry import describe
-from hmlp._kernels_sums import log_sums
-from hmlp._kernels_terms import Kernel
+from hmlp._kernels.registry import describe
+from hmlp._kernels.sums import log_sums
+from hmlp._kernels.terms import Kernel
 from hmlp._metric import Metric
 from hmlp.estimators import _checks
 

@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_is_fitted
 
-from hmlp._kernels import kernel_matrix, kernel_sum
-from hmlp._kernels_registry import parameters
+from hmlp._kernels.functions import kernel_matrix, kernel_sum
+from hmlp._kernels.registry import parameters
 from hmlp._metric import Metric
 from hmlp._primitives import gkmm
 from hmlp.estimators import _checks, _solvers

@@ -11,7 +11,7 @@ import numpy as np
 
 from hmlp._distances.embeddings import directions
 from hmlp._euclidean import is_tame, squares
-from hmlp._kernels_terms import Kernel, Term
+from hmlp._kernels.terms import Kernel, Term
 from hmlp._metric import Metric
 from hmlp._operands import Array, as_array, same_device
 from hmlp._points import magnitudes, operand, pieces, result_dtype, working_dtype

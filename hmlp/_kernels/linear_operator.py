@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hmlp._kernels_registry import describe
-from hmlp._kernels_sums import sums
+from hmlp._kernels.registry import describe
+from hmlp._kernels.sums import sums
 from hmlp._metric import Metric
 from hmlp._operands import as_array
 from hmlp._points import point_sets

@@ -1,4 +1,4 @@
-"""Kernel matrices, and sums over their rows that never form them."""
+"""The public functions of kernels."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hmlp._execute import execute
-from hmlp._kernels_registry import describe, per_row
-from hmlp._kernels_sums import log_sums, means, sums
+from hmlp._kernels.registry import describe, per_row
+from hmlp._kernels.sums import log_sums, means, sums
 from hmlp._metric import Metric
 from hmlp._operands import Array, allocate, check_out, same_device
 from hmlp._points import point_sets

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp._kernels_terms import Kernel, Term
+from hmlp._kernels.terms import Kernel, Term
 from hmlp._operands import Array
 
 # The running peak moves only when an exponent passes it by more than this. Each move then shrinks the total
