@@ -54,7 +54,7 @@ def main() -> int:
     parser.add_argument(
         "filters",
         nargs="*",
-        help=f"topics ({', '.join(topics())}), and pieces of text of which a row's name must hold one",
+        help=f"topics ({', '.join(topics())}; by default all but gpu), and pieces of text of which a row's name must hold one",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--threads", type=int, default=current().threads, help="for hmlp and its peers alike")
@@ -65,7 +65,7 @@ def main() -> int:
     pieces = [piece for piece in args.filters if piece not in topics()]
     rows = [
         (topic, name, set_up)
-        for topic in [piece for piece in args.filters if piece in topics()] or topics()
+        for topic in [piece for piece in args.filters if piece in topics()] or [t for t in topics() if t != "gpu"]
         for name, set_up in import_module(f"bench.{topic}").ROWS.items()
         if not pieces or any(piece in name for piece in pieces)
     ]
@@ -76,6 +76,10 @@ def main() -> int:
         return 0
 
     facts = machine(args.threads)
+    if "gpu" in args.filters:
+        import cupy
+
+        facts["gpu"] = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     print(f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads, {facts['system']}")
     print(", ".join(f"{package} {version}" for package, version in facts["versions"].items()), end="\n\n")
     results = []

@@ -39,7 +39,7 @@ def strassen(n: int) -> Race:
         product(A[:600, :600], B[:600, :600], strassen=choice)
     return Race(
         lambda: product(A, B, strassen=True),
-        [Peer("our classical product", lambda: product(A, B), target=1.05)],
+        [Peer("our classical product", lambda: product(A, B), target=1.05, is_ours=True)],
     )
 
 

@@ -89,7 +89,7 @@ def inner_product() -> Race:
 def hard_matrix(cloud: Cloud, d: int) -> Race:
     X, Y = clouds(N, N, d, "float32", cloud)
     same = partial(np.testing.assert_allclose, rtol=1e-5)
-    direct = Peer("the direct sum", lambda: hmlp.cdist(X, Y, DIRECT_SUM), 0.7, same)
+    direct = Peer("the direct sum", lambda: hmlp.cdist(X, Y, DIRECT_SUM), 0.7, same, is_ours=True)
     return Race(lambda: hmlp.cdist(X, Y), [direct], N * N * d)
 
 
@@ -97,7 +97,7 @@ def condensed() -> Race:
     X, _ = clouds(3000, 0, DIMENSION, "float64")
     upper = lambda ours, theirs: close()(ours, distance.squareform(theirs))
     peers = [
-        Peer("cdist", lambda: hmlp.cdist(X), 1.7, upper),
+        Peer("cdist", lambda: hmlp.cdist(X), 1.7, upper, is_ours=True),
         Peer("SciPy", lambda: distance.pdist(X), slow=True),
     ]
     return Race(lambda: hmlp.pdist(X), peers, len(X) ** 2 * DIMENSION / 2)
@@ -141,7 +141,7 @@ def double_neighbours() -> Race:
 
 def hard_neighbours(cloud: Cloud) -> Race:
     X, Y = clouds(QUERIES, POINTS, 64, "float32", cloud)
-    direct = Peer("the direct sum", lambda: hmlp.knn(X, Y, K, DIRECT_SUM), 0.8, np.testing.assert_equal)
+    direct = Peer("the direct sum", lambda: hmlp.knn(X, Y, K, DIRECT_SUM), 0.8, np.testing.assert_equal, is_ours=True)
     return Race(lambda: hmlp.knn(X, Y, K), [direct], QUERIES * POINTS * 64)
 
 

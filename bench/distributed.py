@@ -40,7 +40,9 @@ def kernel_sum(n: int) -> Iterator[Race]:
     with cluster() as client:
         client.run(warm_up)
         warm_up()
-        local = Peer("local, 2 threads", lambda: hmlp.kernel_sum(X, weights=weights), target=0.8, threads=WORKERS)
+        local = Peer(
+            "local, 2 threads", lambda: hmlp.kernel_sum(X, weights=weights), target=0.8, threads=WORKERS, is_ours=True
+        )
         yield Race(lambda: hmlp.distributed.kernel_sum(X, weights=weights).compute(), [local], rounds=1)
 
 

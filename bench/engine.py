@@ -43,7 +43,7 @@ def min_add(dtype: str, shape: tuple[int, int, int]) -> Race:
 
 def lambdas(built_in: dict[str, Any], op1: Any, op2: Any, init_v: float) -> Race:
     A, B = operands("float32", *SHAPES["n=2000"])
-    peer = Peer("the built-in spelling", lambda: gkmm(opN, opN, A, B, **built_in), 0.95)
+    peer = Peer("the built-in spelling", lambda: gkmm(opN, opN, A, B, **built_in), 0.95, is_ours=True)
     return Race(lambda: gkmm(opN, opN, A, B, op1=op1, op2=op2, init_v=init_v), [peer], 2000**3)
 
 
@@ -72,7 +72,9 @@ def two_threads(**ops: Any) -> Race:
         with hmlp.options(threads=2):
             return gkmm(opN, opN, A, B, **ops)
 
-    return Race(on_two, [Peer("one thread", lambda: gkmm(opN, opN, A, B, **ops), 1.8, equal, threads=1)], 2000**3)
+    return Race(
+        on_two, [Peer("one thread", lambda: gkmm(opN, opN, A, B, **ops), 1.8, equal, is_ours=True, threads=1)], 2000**3
+    )
 
 
 def new_op() -> Quantity:

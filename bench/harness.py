@@ -42,7 +42,10 @@ Comparison = Callable[[Any, Any], Any]  # Takes our result and a peer's. Raises,
 PAUSE = 0.12  # Seconds. OpenBLAS's and OpenMP's idle threads spin for up to about 0.1 s before they sleep.
 TURN = 0.1  # Seconds. A contestant repeats a quick call for this long, so that it runs warm.
 ROUNDS = 3
-PACKAGES = "hmlp numpy scipy numba llvmlite scikit-learn faiss-cpu pykeops tropical-gemm dask torch".split()
+PATIENCE = 1.5  # Seconds. A slow peer that takes less gets as many turns as we do.
+PACKAGES = (
+    "hmlp numpy scipy numba llvmlite scikit-learn faiss-cpu pykeops tropical-gemm dask torch cupy-cuda13x".split()
+)
 
 
 def close(tolerance: float | None = None) -> Comparison:
@@ -77,8 +80,9 @@ class Peer:
     target: float | None = None  # The least acceptable ratio of our rate to this peer's.
     compare: Comparison | None = close()  # None only for a yardstick, whose result is not ours.
     terms: float | None = None  # If the peer does a different amount of work from the row's `terms`.
-    slow: bool = False  # Timed once, with no warm-up but `warm_up`.
+    slow: bool = False  # Timed once if it outlasts PATIENCE, with no warm-up but `warm_up`.
     warm_up: Callable[[], Any] | None = None  # For a slow peer that compiles: the same call on small data.
+    is_ours: bool = False  # Another way to do it with hmlp.
     threads: int | None = None  # Only for a row that is about thread counts.
 
 
@@ -222,7 +226,7 @@ def _race(race: Race, threads: int) -> dict[str, Any]:
     for _ in range(race.rounds if race.rounds > 1 else 0):
         best[0] = min(best[0], _turn(race.run, TURN, None)[0])
         for position, peer in enumerate(race.peers, 1):
-            if not peer.slow:
+            if not peer.slow or best[position] < PATIENCE:
                 best[position] = min(best[position], _turn(peer.run, TURN, peer.threads)[0])
     if race.mix is not None:
         time.sleep(PAUSE)
@@ -234,7 +238,8 @@ def _race(race: Race, threads: int) -> dict[str, Any]:
         figures.append(_figure("one call", 1e6 * best[0], "µs", None, 1e6 * race.seconds_target))
     for peer, seconds in zip(race.peers, best[1:], strict=True):
         ratio = seconds / best[0] * (terms / peer.terms if peer.terms else 1)
-        figures.append(_figure(peer.name, ratio, "×", peer.target, None) | {"seconds": seconds})
+        about = {"seconds": seconds, "is_rival": peer.compare is not None and not peer.is_ours}
+        figures.append(_figure(peer.name, ratio, "×", peer.target, None) | about)
     if race.mix is not None:
         figures.append(_figure(f"{race.mix[0]} limit", terms / best[0] / limit, "×", race.limit_target, None))
     return {"seconds": best[0], "terms": race.terms, "figures": figures}

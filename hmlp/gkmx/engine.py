@@ -23,7 +23,8 @@ _jobs: dict[Hashable, Job] = {}  # Planning takes longer than a small product do
 def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
     """All that the job's table depends on."""
     algebra, a, b, sink, start, shortcut = problem
-    arrays, details = [*a.arrays, *b.arrays, *(start or ())], None
+    arrays = [*a.arrays, *b.arrays, *(start or ())]
+    details: Hashable = None
     if isinstance(sink, Store):
         arrays += sink.out
         details = sink[1:]

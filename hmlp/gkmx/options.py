@@ -51,6 +51,8 @@ class Blocking:
     ValueError: mc must be a multiple of mr, got mc=10 and mr=4
     """
 
+    __module__ = "hmlp"  # Pickles name the class by its public path.
+
     mr: int | None = None
     nr: int | None = None
     mc: int | None = None
