@@ -73,6 +73,8 @@ def check_product(
     outs = None
     if out is not None:
         members = out if isinstance(out, tuple) else (out,)
+        if not members:
+            raise ValueError(f"out{index} is an empty tuple; it needs an array for each member of the result")
         outs = tuple(check_out(member, shape, None, name="out" + index) for member in members)
         for member in outs:
             if type(member) is not np.ndarray or type(a) is not np.ndarray:

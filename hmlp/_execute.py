@@ -13,6 +13,7 @@ from hmlp._operands import Array, allocate, detached, same_device
 from hmlp._rewrite import placed, renamed
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Nearest, Operand, Problem, Reduce, Shortcut, Store, Weigh
+from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 
 Runner = Callable[[Problem], None]
@@ -132,14 +133,15 @@ def evaluate_list(
         algebra = problems[first].algebra
         return algebra._replace(finish=placed(algebra.finish, {"batch": first})) if first else algebra
 
-    for shared, group in groupby(range(len(products)), shared_algebra):
-        members = list(group)
-        if shared is None:
-            for q in members:
-                (run or dispatch)(problems[q]._replace(algebra=starting_at(q)))
-        else:
-            algebra = starting_at(members[0])
-            dispatch(*(problems[q]._replace(algebra=algebra) for q in members))
+    with tracking(sum(product.a.size * len(product.b) for product in products)):
+        for shared, group in groupby(range(len(products)), shared_algebra):
+            members = list(group)
+            if shared is None:
+                for q in members:
+                    (run or dispatch)(problems[q]._replace(algebra=starting_at(q)))
+            else:
+                algebra = starting_at(members[0])
+                dispatch(*(problems[q]._replace(algebra=algebra) for q in members))
 
     for product, arrays in zip(products, results, strict=True):
         for out, array in zip(product.outs or (), arrays, strict=False):

@@ -26,6 +26,7 @@ _CUDA_DEVICES = (2, 13)  # Ordinary and managed.
 
 # Beyond this many candidates NumPy stops looking for a shared element and answers "may overlap".
 _OVERLAP_EFFORT = 1000
+_ELEMENTS_PER_PAIR = 32  # Testing two arrays for overlap takes as long as sorting this many addresses.
 
 # Linux hands out more memory than it has and kills the process that uses it. Windows refuses by itself.
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else sys.maxsize
@@ -91,12 +92,8 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out"
 
 def check_disjoint(outs: Iterable[Array]) -> None:
     """Refuses the members of a tuple or list `out` if two of them share memory."""
-    reaching: list[tuple[int, Array]] = []
-    for (low, high), out in sorted(((_bounds(out), out) for out in outs), key=lambda item: item[0]):
-        reaching = [(end, other) for end, other in reaching if end > low]
-        if any(type(other) is type(out) and np.shares_memory(out, other) for _, other in reaching):
-            raise ValueError("two of the arrays in out overlap; each result needs memory of its own")
-        reaching.append((high, out))
+    if _any_two_overlap([out for out in outs if out.size]):
+        raise ValueError("two of the arrays in out overlap; each result needs memory of its own")
 
 
 def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: str = "") -> Array:
@@ -142,11 +139,39 @@ def _place(array: Array) -> str:
     return "the host" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
 
 
+def _origin(array: Array) -> int:
+    return array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
+
+
 def _bounds(array: Array) -> tuple[int, int]:
     """The addresses of the array's first byte, and of the one past its last."""
-    origin = array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
+    origin = _origin(array)
     spans = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
     return origin + sum(min(0, s) for s in spans), origin + sum(max(0, s) for s in spans) + array.itemsize
+
+
+def _any_two_overlap(arrays: list[Array]) -> bool:
+    """Tests the pairs whose bounds meet, until listing every element's address would be quicker."""
+    reaching: list[tuple[int, Array]] = []
+    pairs_left = sum(array.size for array in arrays) // _ELEMENTS_PER_PAIR + len(arrays)
+    for (low, high), array in sorted(((_bounds(array), array) for array in arrays), key=lambda item: item[0]):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        pairs_left -= len(reaching)
+        if pairs_left < 0:
+            return _any_elements_overlap(arrays)
+        if any(type(other) is type(array) and np.shares_memory(array, other) for _, other in reaching):
+            return True
+        reaching.append((high, array))
+    return False
+
+
+def _any_elements_overlap(arrays: list[Array]) -> bool:
+    starts = [
+        np.ravel(_origin(array) + sum(map(np.multiply, np.indices(array.shape, sparse=True), array.strides)))
+        for array in arrays
+    ]
+    ends = [start + array.itemsize for start, array in zip(starts, arrays, strict=True)]
+    return bool((np.sort(np.concatenate(starts))[1:] < np.sort(np.concatenate(ends))[:-1]).any())
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hmlp import _strassen
 from hmlp._arguments import Product, check_list, check_product, check_types, is_list_batch, opC, opN, opT
-from hmlp._execute import Recipe, Runner, evaluate, evaluate_list, execute, pose
+from hmlp._execute import Recipe, Runner, evaluate, evaluate_list, pose
 from hmlp._operands import native
 from hmlp._shortcuts import with_shortcut
 from hmlp.gkmx import engine
@@ -23,7 +23,7 @@ from hmlp.ops.graph import Op
 if TYPE_CHECKING:
     from hmlp.gkmx.report import Plan
 
-__all__ = ["add", "execute", "explain", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
+__all__ = ["add", "explain", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
 
 
 def gkmm(
@@ -187,8 +187,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     bound.apply_defaults()
     ops = dict(bound.arguments)
     trans_a, trans_b, A, B, out, dtype = map(ops.pop, ("trans_a", "trans_b", "A", "B", "out", "dtype"))
-    accumulate = ops.pop("accumulate", False)
-    ops.pop("strassen", None)
+    accumulate, strassen = ops.pop("accumulate", False), ops.pop("strassen", False)
     if is_list_batch(A, B):
         products = check_list(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
         if not products:
@@ -197,6 +196,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     else:
         product = check_product(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
     recipe = _recipe(product, ops, dtype, accumulate)
+    if strassen:
+        _strassen.term_dtype(recipe.algebra.fold)
     placeholders = tuple(np.broadcast_to(np.zeros((), t), product.shape) for t in recipe.algebra.dtypes)
     return engine.explain(pose(product, recipe, product.outs or placeholders))
 

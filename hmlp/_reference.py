@@ -116,7 +116,7 @@ def _loops(
 ) -> tuple[np.ndarray, ...]:
     results = tuple(allocate(product.shape, dtype) for dtype in algebra.dtypes)
     op1, op2 = plain(ops["op1"]), _with_indices(ops["op2"], "op2", 2)
-    opkernel = _with_indices(ops["opkernel"] or (lambda v: v), "opkernel", 1)
+    opkernel = _with_indices((lambda v: v) if ops["opkernel"] is None else ops["opkernel"], "opkernel", 1)
     acc = _acc_dtypes(ops["acc_dtype"])
     a, b = _elements(product.a, product.conjugate_a, acc), _elements(product.b, product.conjugate_b, acc)
     (*batch_shape, m, k), n = a.shape, b.shape[-2]

@@ -49,13 +49,12 @@ def cheap_terms(op1: Function, op2: Function, dtype: np.dtype) -> tuple[Function
     return term, prepare_op(hazard, (dtype,))
 
 
-def step_of(op1: Function, op2: Function, dtype: np.dtype, init: Any) -> Op:
-    return gkmm_algebra(dtype, dtype, op1=op1, op2=op2, init_v=init).fold.step
-
-
 @cache
 def _steps(op1: Function, op2: Function, dtype: np.dtype) -> tuple[Op, Shortcut]:
     term, hazard = cheap_terms(op1, op2, dtype)
     # In this order, both steps keep v when 0.0 ties with -0.0, so no bit depends on which one ran.
-    exact = step_of(lambda v, t: op1(t, v), op2, dtype, dtype.type(0))
-    return exact, Shortcut(step_of(_CHEAP[op1, op2][0], term, dtype, dtype.type(0)), hazard)
+    exact, cheap = (
+        gkmm_algebra(dtype, dtype, op1=fold, op2=each, init_v=dtype.type(0)).fold.step
+        for fold, each in ((lambda v, t: op1(t, v), op2), (_CHEAP[op1, op2][0], term))
+    )
+    return exact, Shortcut(cheap, hazard)

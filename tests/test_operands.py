@@ -2,6 +2,8 @@
 
 import array
 import sys
+from itertools import combinations
+from unittest import mock
 
 import dask.array as da
 import numpy as np
@@ -14,7 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import hmlp
-from hmlp._operands import as_array, check_out, detached
+from hmlp._operands import as_array, check_disjoint, check_out, detached
+from hmlp.estimators import KernelDensity, KernelRidge, KNeighborsTransformer
 
 # Integer-valued, so that every container and dtype below holds the same numbers.
 CLEAN = np.random.default_rng(0).integers(1, 9, (6, 6)) + 30.0 * np.eye(6)
@@ -47,6 +50,19 @@ CALLS = {
     "herk": ("a", lambda x: hmlp.blas.herk(2, x)),
     "trsm": ("a", lambda x: hmlp.blas.trsm(2, x, CLEAN)),
 }
+ESTIMATORS = {
+    "KNeighborsTransformer.fit": ("X", lambda x: KNeighborsTransformer(n_neighbors=2).fit(x).kneighbors(CLEAN)),
+    "KNeighborsTransformer.transform": (
+        "X",
+        lambda x: KNeighborsTransformer(n_neighbors=2).fit(CLEAN).transform(x).toarray(),
+    ),
+    "KernelRidge.fit": ("X", lambda x: KernelRidge().fit(x, VECTOR).predict(CLEAN)),
+    "KernelRidge.fit y": ("y", lambda x: KernelRidge().fit(CLEAN, x).predict(CLEAN)),
+    "KernelRidge.predict": ("X", lambda x: KernelRidge().fit(CLEAN, VECTOR).predict(x)),
+    "KernelDensity.fit": ("X", lambda x: KernelDensity(bandwidth=20).fit(x).score_samples(CLEAN)),
+    "KernelDensity.score_samples": ("X", lambda x: KernelDensity(bandwidth=20).fit(CLEAN).score_samples(x)),
+}
+CALLS |= ESTIMATORS
 WITH_OUT = {
     "gkmm": ((6, 6), lambda out: hmlp.gkmm("N", "N", CLEAN, CLEAN, out=out)),
     "gkrm": ((6,), lambda out: hmlp.gkrm("N", "N", CLEAN, CLEAN, out=out)),
@@ -151,9 +167,18 @@ def test_input_as_people_hold_it(name, tmp_path):
 def test_what_cannot_be_read_faithfully_is_refused_by_name(name):
     argument, call = CALLS[name]
     for x, error, cause in REFUSED:
-        if not (name == "shortest_paths" and sparse.issparse(x)):
+        if name in ESTIMATORS and type(x) is np.ndarray and x.dtype == object:  # scikit-learn's protocol.
+            assert_allclose(call(x), call(CLEAN), rtol=1e-14)
+        elif not (name == "shortest_paths" and sparse.issparse(x)):
             with pytest.raises(error, match=rf"\b{argument}\b.*{cause}"):
                 call(x)
+
+
+@pytest.mark.parametrize("estimator", [KernelDensity, KernelRidge])
+def test_sample_weights_pass_the_gate(estimator):
+    for weights, cause in ((np.ma.masked_greater(VECTOR, 8), "masked"), (LAZY[0], "lazy"), (["1"] * 6, "text")):
+        with pytest.raises(TypeError, match=f"sample_weight.*{cause}"):
+            estimator().fit(CLEAN, VECTOR, sample_weight=weights)
 
 
 @pytest.mark.parametrize("name", ["gkmm_ref", "gkrm_ref", "explain", "shortest_paths", "knn", "pdist", "gemm"])
@@ -210,6 +235,27 @@ def test_self_overlap_is_judged_exactly(axes):
             check_out(out, shape, np.int16)
     else:
         assert check_out(out, shape, np.int16) is out
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 90), st.sampled_from("bhi"), st.integers(0, 3)), max_size=9))
+def test_overlap_between_interleaved_outs_is_judged_exactly(members):
+    memory = np.zeros(400, np.uint8)
+    outs = [np.ndarray(size, code, memory, offset, (64,))[::-1] for offset, code, size in members]
+    if any(np.shares_memory(x, y) for x, y in combinations(outs, 2)):
+        with pytest.raises(ValueError, match="arrays in out overlap"):
+            check_disjoint(outs)
+    else:
+        check_disjoint(outs)
+
+
+def test_many_interleaved_outs_are_not_compared_in_pairs():
+    blocks = np.hsplit(np.empty((4, 4000)), 1000)
+    with mock.patch.object(np, "shares_memory", wraps=np.shares_memory) as compare:
+        check_disjoint(blocks)
+    assert compare.call_count < 2 * len(blocks)
+    with pytest.raises(ValueError, match="arrays in out overlap"):
+        check_disjoint([*blocks, blocks[-1][-1:, -1:]])
 
 
 def test_arrays_are_not_copied(tmp_path):

@@ -215,6 +215,15 @@ def test_each_call_sees_current_captured_values(function):
         function(opN, opN, A, A, opkernel=lambda v, i, j: w[j + 1])
 
 
+@every_gkmm
+def test_an_op_may_be_a_falsy_object(function):
+    class Negation(list):
+        def __call__(self, v):
+            return -v
+
+    assert function(opN, opN, [2.0], [3.0], opkernel=Negation()) == -6
+
+
 @pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
 def test_an_untraceable_op_reads_the_original_out():
     def gcd_with_out(v, i, j):
@@ -439,6 +448,7 @@ BAD_CALLS = [
     ({"A": SQUARE * 1j}, TypeError, "out has dtype float64.*complex128"),
     ({"op2": lambda a, b: (a, b)}, ValueError, "out must be a tuple of 2"),
     ({"out": np.ones((2, 2))}, ValueError, r"out has shape \(2, 2\)"),
+    ({"out": ()}, ValueError, "out is an empty tuple"),
     ({"out": (1, 2)}, TypeError, "out must be an array"),
 ]
 BAD_GKMM_CALLS = [
@@ -494,5 +504,7 @@ def test_explain_checks_its_arguments():
         explain(hmlp.matmul, SQUARE, SQUARE)
     with pytest.raises(TypeError, match="opreduce"):
         explain(gkmm, opN, opN, SQUARE, SQUARE, opreduce=min)
+    with pytest.raises(ValueError, match="strassen"):
+        explain(gkmm, opN, opN, SQUARE, SQUARE, op1=min, strassen=True)
     with pytest.raises(ValueError, match="inner sizes"):
         explain(gkrm, opN, opN, SQUARE, SQUARE[:2])
