@@ -54,7 +54,7 @@ def main() -> int:
     parser.add_argument(
         "filters",
         nargs="*",
-        help=f"topics ({', '.join(topics())}; by default all but gpu), and pieces of text of which a row's name must hold one",
+        help=f"topics ({', '.join(topics())}; by default all but gpu), and pieces of the rows' names",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--threads", type=int, default=current().threads, help="for hmlp and its peers alike")

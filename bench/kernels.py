@@ -49,6 +49,7 @@ def many_columns(d: int) -> Race:
         "one right-hand side",
         lambda: hmlp.kernel_sum(X, Y, first),
         target=1 / 3,
+        is_ours=True,
         compare=lambda ours, theirs: close(1e-5)(ours[:, 0], theirs),
     )
     return Race(lambda: hmlp.kernel_sum(X, Y, W), [one], terms=N * N * d)

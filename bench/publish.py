@@ -28,9 +28,10 @@ HEAD = """# Performance
 ```
 
 In each row hmlp and its peers take turns in one process, on the same threads, with a pause in which idle threads
-stop spinning, and their results are compared. A time is the least of three turns; a peer that takes seconds runs once. A ratio is
-our rate over the other's, so more is better. A *limit* is the measured rate of the row's inner instructions
-alone, in registers. The CPU is a shared virtual machine, on which a ratio moves by about a tenth between runs.
+stop spinning, and their results are compared. A time is the least of three turns, but a peer that takes seconds
+runs once. A ratio is our rate over the other's, so more is better. A *limit* is the measured rate of the row's
+inner instructions alone, in registers. The CPU is a shared virtual machine, on which a ratio moves by about a tenth
+between runs.
 
 ![add/mul against OpenBLAS](gemm.svg)
 

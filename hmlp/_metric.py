@@ -42,6 +42,8 @@ class Metric:
     array([[0.25, 0.5 ]])
     """
 
+    __module__ = "hmlp"  # Pickles name the class by its public path.
+
     op2: Callable[..., Any]
     op1: Callable[..., Any] = add
     opkernel: Callable[..., Any] | None = None

@@ -26,7 +26,7 @@ def test_code_in_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)))
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
 
 
 def test_links_between_pages():
@@ -35,11 +35,12 @@ def test_links_between_pages():
     assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page == PAGES[0]}
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
-    source = Path(importlib.util.find_spec(name).origin).read_text()
-    result = doctest.testmod(importlib.import_module(name), optionflags=doctest.ELLIPSIS)
-    assert (result.failed, result.attempted) == (0, source.count(">>> "))
+def test_docstrings():
+    modules = [hmlp, *map(importlib.import_module, MODULES)]
+    results = [doctest.testmod(module, optionflags=doctest.ELLIPSIS) for module in modules]
+    assert sum(result.failed for result in results) == 0
+    written = sum(Path(module.__file__).read_text().count(">>> ") for module in modules)
+    assert sum(result.attempted for result in results) == written
 
 
 @pytest.mark.parametrize("example", by_name(sorted(ROOT.glob("examples/*.py"))))
@@ -47,5 +48,5 @@ def test_example(example, tmp_path, monkeypatch, capsys):
     """Each checks its own answer."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
-    runpy.run_path(example, run_name="__main__")
+    runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out

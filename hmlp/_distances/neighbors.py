@@ -115,6 +115,8 @@ class Neighbors:
     [0, 1]
     """
 
+    __module__ = "hmlp"  # Pickles name the class by its public path.
+
     def __init__(self, Y: ArrayLike, metric: str | Metric = "euclidean", **params: Any) -> None:
         points = as_points(Y, "Y")
         self._points = points.astype(native(points.dtype), order="C")
