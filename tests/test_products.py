@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import rel_entr
 
 import hmlp
 from hmlp import Blocking, add, explain, gkmm, gkmm_ref, gkrm, gkrm_ref, mul, opC, opN, opT
@@ -213,6 +214,32 @@ def test_each_call_sees_current_captured_values(function):
         assert C[0].tolist() == [2 * scale, 2 * scale**2]
     with pytest.raises(IndexError):
         function(opN, opN, A, A, opkernel=lambda v, i, j: w[j + 1])
+
+
+@every_gkmm
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_functions_that_are_spelled_out_in_ufuncs(function, dtype):
+    x = np.array([0, 0.5, -1.5, 1, 2, 2.5, -7, 1e-40, 1e30, 2e38, 3e38, np.inf, np.nan], dtype)
+
+    def on_pairs(op):  # With op1 keeping the term as it is.
+        return function(opN, opT, x[:, None], x[:, None], op2=op, op1=lambda v, t: t, init_v=0)
+
+    exact = [[math.remainder(a, b) if b and abs(a) < math.inf else math.nan for b in x] for a in x]
+    assert_same(on_pairs(math.remainder), np.array(exact, dtype))
+    for modf in (math.modf, np.modf):
+        assert_same(function(opN, opN, x[:, None], np.ones(1, dtype), opkernel=modf), np.modf(x))
+    assert function(opN, opN, x[:1], x[:1], opkernel=lambda v, i, j: v + math.modf(j + 0.5)[0]).dtype == dtype
+    with np.errstate(all="ignore"):
+        want = np.hypot(x[:, None] - x, 2)
+    assert_allclose(on_pairs(lambda a, b: math.dist((a, 3), (b, 1))), want, rtol=1e-6, strict=True)
+    assert_allclose(on_pairs(rel_entr), rel_entr(x[:, None], x), rtol=1e-6, atol=1e-44, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
+def test_math_functions_that_numba_lacks():
+    assert check(gkmm, opN, opN, [4, 3], [6, 5], op2=math.lcm) == 27
+    with pytest.raises(TypeError, match="opkernel.*it calls frexp"):
+        gkmm(opN, opN, [4.0], [6.0], opkernel=np.frexp)
 
 
 @every_gkmm
@@ -442,6 +469,7 @@ BAD_CALLS = [
     ({"op2": lambda a: a}, TypeError, "op2"),
     ({"opkernel": lambda v, i: v}, TypeError, "opkernel"),
     ({"init_v": "0"}, TypeError, "init_v"),
+    ({"init_v": (0, 0)}, TypeError, "init_v is a tuple of 2, and each term is a scalar"),
     ({"dtype": "U3"}, TypeError, "dtype"),
     ({"acc_dtype": object}, TypeError, "acc_dtype"),
     ({"dtype": "f4"}, TypeError, "out has dtype float64, but dtype is float32"),
@@ -453,6 +481,7 @@ BAD_CALLS = [
 ]
 BAD_GKMM_CALLS = [
     ({"out": None, "accumulate": True}, ValueError, "accumulate=True needs out"),
+    ({"op2": lambda a, b: (a, b), "accumulate": True}, TypeError, "out is a scalar, and each term is a tuple of 2"),
     ({"out": (SQUARE.copy(),)}, ValueError, "out must be one array"),
     ({"op2": lambda a, b: (a, b), "out": (SQUARE.copy(),) * 2}, ValueError, "arrays in out overlap"),
     ({"A": [SQUARE] * 2, "B": [SQUARE] * 2, "out": [SQUARE.copy()] * 2}, ValueError, "arrays in out overlap"),

@@ -85,7 +85,7 @@ def test_binary_ufuncs(name):
         check_op2(getattr(np, name), a, b)
 
 
-@pytest.mark.parametrize("name", "erf erfc gamma gammaln expit logit ndtr entr exp10 xlogy xlog1py".split())
+@pytest.mark.parametrize("name", "erf erfc gamma gammaln expit logit ndtr entr exp10 xlogy xlog1py rel_entr".split())
 def test_special_functions(name):
     f = getattr(scipy.special, name)
     for dtype in ("f4", "f8", "i4"):

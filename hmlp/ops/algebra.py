@@ -214,6 +214,8 @@ def _fold(
         except (TypeError, IndexError) as error:
             if init is None and start is None and not term.is_tuple and "subscript" in str(error):
                 raise needs_init from error
+            if type(error) is TypeError and not state.matches(term):
+                raise TypeError(f"{error} ({init_name} is {state}, and each term is {term})") from error
             raise
         if not traced.form.matches(state):
             if init is None and start is None:

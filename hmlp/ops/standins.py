@@ -83,6 +83,42 @@ def _as_ufunc(function: Any, name: str) -> Callable[..., Any]:
     return standin
 
 
+def _in_floats(function: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
+    """As `_as_ufunc`, for a function that `compute` spells out on floats of one dtype."""
+
+    def standin(*given: Any) -> Any:
+        args = [operand(x) for x in given]
+        if any(x is None or np.dtype(kind_of(x)).kind == "c" for x in args):
+            return function(*given)
+        names = [kind_of(x) for x in args]
+        dtype = kinds.COMPUTED[kinds.resolve(np.copysign, (names[0], names[-1]))[1]]
+        is_weak = all(name in WEAK for name in names)
+        with np.errstate(all="ignore"):
+            result = compute(*map(_CASTS[np.float64 if is_weak else dtype.type], args))
+        if not is_weak:
+            return result
+        weaken = float if recorder_of(*args) is None else weak.weaken
+        return tuple(map(weaken, result)) if isinstance(result, tuple) else weaken(result)
+
+    return standin
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    """IEEE's remainder, which is exact: x less the nearest multiple of y, the even one in a tie."""
+    size = abs(y)
+    rest = np.fmod(abs(x), 2 * size)  # Overflow to inf leaves x, which is then below twice the size.
+    is_odd = rest >= size
+    rest = np.where(is_odd, rest - size, rest)
+    rounds_up = (rest > size - rest) | ((rest == size - rest) & is_odd)
+    rest = np.where(rounds_up, rest - size, rest)
+    return rest * np.copysign(1, x)
+
+
+def _dist(p: Any, q: Any) -> Any:
+    floats = _in_floats(operator.sub, operator.sub)
+    return _PLAIN[id(math.hypot)](*[floats(x, y) for x, y in zip(p, q, strict=True)])
+
+
 def _as_complex_ufunc(function: Any, ufunc: Callable[[Any], Any]) -> Callable[..., Any]:
     def standin(*args: Any) -> Any:
         if len(args) != 1 or recorder_of(*args) is None:
@@ -235,7 +271,11 @@ def _pow(x: Any, y: Any, modulus: Any = None) -> Any:
     return pow(x, y, modulus)
 
 
-_PLAIN = {id(function): _as_ufunc(function, name) for function, name in MATH.items()}
+_PLAIN = {id(function): _as_ufunc(function, name) for function, name in MATH.items()} | {
+    id(math.modf): _in_floats(math.modf, np.modf),
+    id(math.remainder): _in_floats(math.remainder, _remainder),
+    id(math.dist): _dist,
+}
 _TRACING = (
     _PLAIN
     | {id(function): _as_complex_ufunc(function, getattr(np, name)) for function, name in CMATH.items()}

@@ -44,6 +44,9 @@ def apply(r: Recorder, ufunc: np.ufunc, *args: Any) -> Any:
         return r.symbol(r.negate(r.truth(args[0])), "bool_")
     if name == "divmod":
         return apply(r, np.floor_divide, *args), apply(r, np.remainder, *args)
+    if name == "modf":
+        x = r.symbol(r.convert(args[0], kind := kinds.resolve(np.rint, (kind_of(args[0]),))[1]), kind)
+        return np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
     if name not in UFUNCS and name not in _DERIVED:
         r.refuse(f"{name} has no vector form")
     loop, result = kinds.resolve(ufunc, tuple([kind_of(x) for x in args]))
@@ -202,6 +205,15 @@ def _entr(r: Recorder, x: int) -> int:
     return r.select(r.test("less", x, r.zero(x)), constant(r, -math.inf, x), inside)
 
 
+def _rel_entr(r: Recorder, first: int, second: int) -> int:
+    x, y = (r.symbol(r.cast(node, kinds.FLOAT64), "float64") for node in (first, second))
+    ratio = x / y
+    log = np.where((ratio > sys.float_info.min) & (ratio < math.inf), np.log(ratio), np.log(x) - np.log(y))
+    value = x * np.where((ratio > 0.5) & (ratio < 2), np.log1p((x - y) / y), log)
+    value = np.where((x > 0) & (y > 0), value, np.where((x == 0) & (y >= 0), 0, math.inf))
+    return r.cast(r.convert(np.where(np.isnan(x) | np.isnan(y), math.nan, value), "float64"), r.dtype(first))
+
+
 _DERIVED: dict[str, Callable[..., int]] = {
     "positive": lambda r, x: x,
     "fabs": lambda r, x: r.math("absolute", x),
@@ -221,4 +233,5 @@ _DERIVED: dict[str, Callable[..., int]] = {
     "xlogy": _times("log"),
     "xlog1py": _times("log1p"),
     "entr": _entr,
+    "rel_entr": _rel_entr,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
 from types import FunctionType, MethodType
 from typing import Any
@@ -160,7 +161,8 @@ class _Resolver(_Editor):
                 raise TypingError(f"it calls an object of type {type(callee.value).__name__}")
         function = callee.value
         if is_constant(function):
-            if not numbers.is_known(function) and not isinstance(function, np.ufunc):
+            is_own = function.nout == 1 if isinstance(function, np.ufunc) else function is math.lcm
+            if not is_own and not numbers.is_known(function):
                 raise TypingError(f"it calls {getattr(function, '__name__', function)}")
             target = self.let(ir.Global("captured", function, self.loc))
             keywords = [(name, self.variable(x)) for name, x in options.items()]
