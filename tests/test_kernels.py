@@ -313,6 +313,35 @@ def test_nan_reaches_only_its_own_results(kernel):
     assert np.isnan(kernel_logsumexp(Y, X, noise(len(X)), kernel)).all()
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "multiquadric"])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_points_that_are_left_out_may_hold_anything(kernel, normalize):
+    X, Y, w = column(0, 1), column(np.nan, np.inf, 2, 3, 4), np.array([1, 1, np.nan, 2, 3])
+    log_weights = np.array([-np.inf, -np.inf, -np.inf, 0, 1])
+    expected = kernel_sum(X, Y[3:], w[3:], kernel, log_weights=log_weights[3:], normalize=normalize)
+    assert_close(kernel_sum(X, Y, w, kernel, log_weights=log_weights, normalize=normalize), expected)
+    assert_close(kernel_logsumexp(X, Y, log_weights, kernel), kernel_logsumexp(X, Y[3:], log_weights[3:], kernel))
+    expected = kernel_sum(X[:1], X[1:], [5], kernel, normalize=normalize)
+    for own in (np.inf, np.nan):
+        sums = kernel_sum(X, None, [7, 5], kernel, log_weights=[own, 0], normalize=normalize, exclude_self=True)
+        assert_close(sums[:1], expected)
+
+
+@pytest.mark.parametrize("dtype", [f4, f8])
+def test_results_in_range_from_steps_that_are_not(dtype):
+    huge, origin = np.finfo(dtype).max, column(0, dtype=dtype)
+    assert kernel_sum(origin, origin.repeat(4, 0), np.full(4, huge / 2), normalize=True) == huge / 2
+    assert kernel_matrix(origin + huge, origin + huge / 3, "additive_chi2")[0, 0] == pytest.approx(-huge / 3)
+    for kernel in ("rbf", "matern", "quartic"):
+        assert kernel_matrix(origin, origin + huge / 2, kernel, gamma=0) == 1
+
+
+def test_float32_values_beyond_float32():
+    assert kernel_logsumexp(column(1e10, dtype=f4), kernel="poly")[0] == pytest.approx(60 * math.log(10))
+    near = column(2**-140, 2**-139, dtype=f4)
+    assert kernel_sum(0 * near[:1], near, f4([3, 6]), "coulomb", normalize=True)[0] == pytest.approx(4)
+
+
 def test_results_do_not_depend_on_threads():
     X, Y = clouds(2, 200_000, 8, f4)
     w = noise(len(Y), dtype=f4)
@@ -462,6 +491,9 @@ P = np.ones((3, 2))
         (lambda: kernel_matrix(P, out=np.empty((3, 2))), ValueError, "out has shape"),
         (lambda: kernel_matrix(P, out=np.empty((3, 3), f4)), TypeError, "out has dtype"),
         (lambda: kernel_matrix(np.broadcast_to(0.0, (10**7, 1))), MemoryError, "GiB.*kernel_sum"),
+        # Before the pass over the points, which would find them negative.
+        (lambda: kernel_matrix(np.broadcast_to(-1.0, (10**7, 1)), kernel="chi2"), MemoryError, "GiB.*kernel_sum"),
+        (lambda: kernel_sum(P, gamma=1j), TypeError, "gamma must be one real number"),
         (lambda: KernelOperator(P, P[:2], shift=1), ValueError, "shift needs a square"),
         (lambda: KernelOperator(P, shift=[1, 2, 3]), ValueError, "shift must be one number"),
         (lambda: KernelOperator(P, nu=1), TypeError, "no parameter 'nu'"),

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hmlp._execute import execute
-from hmlp._kernels.registry import describe, per_row
+from hmlp._kernels.registry import describe, own_measure, per_row
 from hmlp._kernels.sums import log_sums, means, sums
 from hmlp._metric import Metric
 from hmlp._operands import Array, allocate, check_out, same_device
-from hmlp._points import point_sets
+from hmlp._points import point_sets, result_dtype
 from hmlp.gkmx.problem import Problem, Store
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
@@ -54,14 +53,14 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: A
            [0.  , 0.75, 0.  ]])
     """
     X, Y = point_sets(X, Y, device=True)
-    described, dtype = describe(X, Y, kernel, params)
-    if isinstance(kernel, Metric):
-        (dtype,) = described.measure.dtypes
+    # The result comes first, so that one which is too large is refused before any pass over the points.
+    dtype = own_measure(X, Y, kernel).dtypes[0] if isinstance(kernel, Metric) else result_dtype(X, Y)
     if out is None:
-        out = target = allocate(described.shape, dtype, like=X, hint=_HINT)
+        out = target = allocate((len(X), len(Y)), dtype, like=X, hint=_HINT)
     else:
-        target = check_out(out, described.shape, dtype)
+        target = check_out(out, (len(X), len(Y)), dtype)
         same_device(X=X, out=target)
+    described, _ = describe(X, Y, kernel, params)
     if isinstance(kernel, Metric):
         execute(Problem(described.measure, described.a, described.b, Store((target,))))
     else:
@@ -124,28 +123,14 @@ def kernel_sum(
     X, Y = point_sets(X, Y, device=True)
     if exclude_self and len(X) != len(Y):
         raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
-    return block_sum(X, Y, weights, kernel, log_weights, normalize, 0 if exclude_self else None, params)
-
-
-def block_sum(
-    X: Array,
-    Y: Array,
-    weights: Any,
-    kernel: str | Metric,
-    log_weights: Any,
-    normalize: bool,
-    diagonal: int | None,
-    params: Mapping[str, Any],
-) -> Array:
-    """`kernel_sum` on checked points, without the terms where j - i is `diagonal`."""
     if weights is not None:
         weights = per_row(weights, "weights", Y, columns=True)
     if log_weights is not None:
         log_weights = per_row(log_weights, "log_weights", Y)
     given = [w for w in (weights, log_weights) if w is not None]
     described, dtype = describe(X, Y, kernel, params, *given, rescaled=normalize or log_weights is not None)
-    if diagonal is not None:
-        described = described.without_diagonal(diagonal)
+    if exclude_self:
+        described = described.without_diagonal(0)
     several = weights is not None and weights.ndim == 2
     columns = weights if several or weights is None else weights[:, None]
     totals = (means if normalize else sums)(described, columns, log_weights)

@@ -17,6 +17,7 @@ from hmlp._operands import Array, as_array, same_device
 from hmlp._points import magnitudes, operand, pieces, result_dtype, working_dtype
 from hmlp.gkmx.problem import Operand
 from hmlp.ops.algebra import gkmm_algebra
+from hmlp.ops.graph import Algebra
 
 PER_DIMENSION = None  # The default gamma of some of scikit-learn's kernels: 1 / d.
 
@@ -28,6 +29,10 @@ class Setting(NamedTuple):
     Y: Array
     dtype: np.dtype
     extreme: bool = False  # Whether distances matter whose squares are beyond the dtype.
+    rescaled: bool = False  # Whether values matter that are beyond the dtype.
+
+    def widened(self) -> Setting:
+        return self._replace(dtype=np.dtype(np.float64))
 
     def kernel(self, op2: Callable[..., Any], finish: Any = None, **parts: Term) -> Kernel:
         measure = gkmm_algebra(self.dtype, self.dtype, op2=op2, opkernel=finish)
@@ -78,6 +83,7 @@ def linear(on: Setting) -> Kernel:
 
 
 def polynomial(on: Setting, *, degree: Any = 3, gamma: Any = PER_DIMENSION, coef0: Any = 1) -> Kernel:
+    on = on.widened() if on.rescaled else on  # A power soon leaves float32, where its logarithm does not.
     scale, offset = on.rate(gamma), on.scalar(coef0, "coef0")
     degree = _number(degree, "degree", least=0)
     power = int(degree) if degree.is_integer() and degree < 2**31 else degree
@@ -94,14 +100,12 @@ def cosine(on: Setting) -> Kernel:
 
 
 def additive_chi2(on: Setting) -> Kernel:
-    _refuse_negative(on)
-    return on.kernel(_chi2_term, factor=lambda t, i, j: -t)
+    return on.kernel(_chi2_term(on), factor=lambda t, i, j: -t)
 
 
 def chi2(on: Setting, *, gamma: Any = 1.0) -> Kernel:
-    _refuse_negative(on)
     rate = -on.rate(gamma)
-    return on.kernel(_chi2_term, exponent=lambda t, i, j: rate * t)
+    return on.kernel(_chi2_term(on), exponent=lambda t, i, j: rate * t)
 
 
 def rbf(on: Setting, *, gamma: Any = PER_DIMENSION) -> Kernel:
@@ -154,7 +158,9 @@ def multiquadric(on: Setting, *, gamma: Any = 1.0) -> Kernel:
 
 
 def coulomb(on: Setting) -> Kernel:
-    on = on._replace(extreme=not on.is_tame(near=True))
+    if not on.is_tame(near=True):
+        on = on.widened()
+        on = on._replace(extreme=not on.is_tame(near=True))
     return on.of_distance(factor=lambda t, i, j: t if t == 0 else 1 / t)
 
 
@@ -196,13 +202,19 @@ def describe(
     params = {**known, **params}
     if "gamma" in params and params["gamma"] is None:
         params["gamma"] = known["gamma"] or 1 / max(1, X.shape[1])
-    on = Setting(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]))
+    on = Setting(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled=rescaled)
+    gamma = as_array(params.get("gamma", 1.0), "gamma", device=True)
+    sizes = abs(gamma).astype(np.float64)
 
     def is_extreme(on: Setting) -> bool:
-        return _is_extreme(params.get("gamma", 1.0), on.dtype) or (rescaled and not on.is_tame())
+        """Whether gamma's square, or that of a distance which counts, comes close to leaving the dtype."""
+        greatest = float(np.finfo(on.dtype).max) ** 0.4
+        if ((sizes > greatest) | ((sizes > 0) & (sizes < 1 / greatest))).any():
+            return True
+        return (rescaled or not sizes.all()) and not on.is_tame()
 
     if is_extreme(on):
-        on = on._replace(dtype=np.dtype(np.float64))
+        on = on.widened()
         on = on._replace(extreme=is_extreme(on))
     return KERNELS[kernel](on, **params), dtype
 
@@ -219,14 +231,19 @@ def per_row(values: Any, name: str, Y: Array, *, columns: bool = False) -> Array
     return values
 
 
+def own_measure(X: Array, Y: Array, metric: Metric) -> Algebra:
+    measure = gkmm_algebra(X.dtype, Y.dtype, **vars(metric))
+    if measure.is_tuple:
+        raise TypeError("kernel is a Metric that gives a tuple; give it an opkernel that returns one number")
+    return measure
+
+
 def _users(
     X: Array, Y: Array, metric: Metric, params: Mapping[str, Any], weights: tuple[Array, ...]
 ) -> tuple[Kernel, np.dtype]:
     for name in params:
         raise TypeError(f"a Metric has no parameter {name!r}; let its ops capture the value")
-    measure = gkmm_algebra(X.dtype, Y.dtype, **vars(metric))
-    if measure.is_tuple:
-        raise TypeError("kernel is a Metric that gives a tuple; give it an opkernel that returns one number")
+    measure = own_measure(X, Y, metric)
     (value,) = measure.dtypes
     dtype = np.result_type(value if value.kind in "fc" else np.float64, *(w.dtype for w in weights))
     real = np.result_type(np.finfo(dtype).dtype, np.float32)
@@ -245,24 +262,19 @@ def _number(value: Any, name: str, least: float = -math.inf) -> float:
     return float(value)
 
 
-def _is_extreme(gamma: Any, dtype: np.dtype) -> bool:
-    """Whether gamma's square, or that of a distance near 1 / gamma, comes close to leaving the dtype."""
-    sizes = abs(gamma if isinstance(gamma, float) else as_array(gamma, "gamma", device=True).astype(float))
-    greatest = float(np.finfo(dtype).max) ** 0.4
-    return bool(np.any((sizes > greatest) | ((sizes > 0) & (sizes < 1 / greatest))))
-
-
-def _chi2_term(x: Any, y: Any) -> Any:
-    total = x + y
-    return total if total == 0 else (x - y) * ((x - y) / total)
-
-
-def _refuse_negative(on: Setting) -> None:
+def _chi2_term(on: Setting) -> Callable[[Any, Any], Any]:
+    """The op2 of the chi-squared kernels, once it is known that no coordinate is negative."""
     for name, points in (("X", on.X), ("Y", on.Y)):
         for start, piece in pieces(points):
             if (piece < 0).any():
                 row = start + int((piece < 0).any(axis=1).argmax())
                 raise ValueError(f"the chi-squared kernels take no negative values, but {name} has one in row {row}")
+
+    def term(x: Any, y: Any) -> Any:
+        total = x + y
+        return total if total == 0 else (x - y) * ((x - y) / total)
+
+    return term if on.is_tame() else lambda x, y: 2 * term(x / 2, y / 2)  # x + y could overflow.
 
 
 def _directions(points: Array, dtype: np.dtype) -> Operand:

@@ -18,13 +18,14 @@ _SLACK = 1.0
 _CHEAP_MEASURE = 12
 
 _LARGEST_EXPONENT = 700.0  # exp of this and of its negative are normal float64 numbers.
+_HEADROOM = np.float64(2**32)  # More than the number of terms in a sum.
 
 
 def sums(kernel: Kernel, weights: Array | None, log_weights: Array | None = None) -> Array:
     """The (m, r) products of the kernel's rows with `weights`, which default to one column of ones."""
     if log_weights is not None:
         if weights is not None:
-            weights, log_weights = _balanced(weights, log_weights, kernel.real)
+            weights, log_weights = _balanced(_in_use(weights, log_weights), log_weights, kernel.real)
         kernel = kernel.scaled(log_weights.astype(kernel.real, copy=False))
     value = kernel.value()
     if kernel.dtype.kind != "c":
@@ -35,17 +36,34 @@ def sums(kernel: Kernel, weights: Array | None, log_weights: Array | None = None
 
 def means(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> Array:
     """As `sums`, with each row divided by its total."""
+    return ratios(lowered_sums(kernel, weights, log_weights)[0], weights is not None)
+
+
+def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> tuple[Array, float, Array | None]:
+    """As `sums`, with each row's total as a last column, over exp(offset + peaks[i]). Gives those two as well.
+
+    A kernel without an exponent has no peaks. An empty row's is the least finite number.
+    """
+    offset, peaks = 0.0, None
     if log_weights is not None:
-        kernel = kernel.scaled(_recentred(log_weights, kernel.real)[0])
+        log_weights, offset = _recentred(log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights)
     if kernel.exponent is not None:
-        kernel = kernel.lowered(_peaks(kernel))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if weights is None:
-            totals = sums(kernel, None)
-            return totals / totals
-        ones = np.ones_like(weights, shape=(len(weights), 1))
-        totals = sums(kernel, np.concatenate([weights, ones], axis=1))
-        return totals[:, :-1] / totals[:, -1:]
+        peaks = _peaks(kernel)
+        kernel = kernel.lowered(peaks)
+    if weights is None:
+        return sums(kernel, None), offset, peaks
+    ones = np.ones_like(weights, shape=(len(weights), 1))
+    columns = np.concatenate([_in_use(weights, log_weights), ones], axis=1)
+    if (abs(columns) > np.finfo(kernel.real).max / _HEADROOM).any():  # A sum can overflow where its mean does not.
+        columns, offset = columns / _HEADROOM, offset + math.log(_HEADROOM)
+    return sums(kernel, columns), offset, peaks
+
+
+def ratios(totals: Array, weighted: bool) -> Array:
+    """The means, from `lowered_sums`."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return (totals[:, :-1] if weighted else totals) / totals[:, -1:]
 
 
 def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
@@ -93,6 +111,13 @@ def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:
         return kernel.weigh(term, weights.astype(kernel.real, order="C", copy=False))
     pairs = np.result_type(kernel.real, np.complex64)
     return kernel.weigh(term, weights.astype(pairs, order="C").view(kernel.real)).view(pairs)
+
+
+def _in_use(weights: Array, log_weights: Array | None) -> Array:
+    """With 0 for the points that are left out, whose weights may be NaN."""
+    if log_weights is None:
+        return weights
+    return np.where((log_weights == -math.inf)[:, None], weights.dtype.type(0), weights)
 
 
 def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:

@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     factor: Term | None = None
     exponent: Term | None = None
     decays: bool = False  # Whether the exponent is known never to be positive.
+    diagonal: np.int64 | None = None  # The j - i of terms that are left out.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,9 +78,11 @@ class Kernel(NamedTuple):
     def without_diagonal(self, diagonal: int) -> Kernel:
         """With zeros where j - i is `diagonal`."""
         offset = np.int64(diagonal)
+        return self._without(lambda i, j: i + offset == j)._replace(diagonal=offset)
 
+    def _without(self, is_left_out: Callable[[Any, Any], Any]) -> Kernel:
         def masked(term: Term | None, nothing: Any) -> Term | None:
-            return term and (lambda t, i, j: nothing if i + offset == j else term(t, i, j))
+            return term and (lambda t, i, j: nothing if is_left_out(i, j) else term(t, i, j))
 
         return self._replace(
             factor=masked(self.factor, self.dtype.type(0)),
@@ -87,14 +90,21 @@ class Kernel(NamedTuple):
         )
 
     def scaled(self, log_weights: Array) -> Kernel:
-        """Column j times exp(log_weights[j])."""
+        """Column j times exp(log_weights[j]). What is left out, also by a weight of -inf, may even be NaN."""
         factor, exponent, never = self.factor, self.exponent, self.real.type(-math.inf)
-        if exponent is not None:
-            return self._replace(exponent=lambda t, i, j: exponent(t, i, j) + log_weights[j], decays=False)
-        assert factor is not None
-        # A heavy column must neither overflow nor set the scale of a row that it does not reach.
-        reached = lambda t, i, j: never if factor(t, i, j) == 0 else log_weights[j]
-        return self._replace(exponent=reached, decays=False)
+
+        def weighted(t: Any, i: Any, j: Any) -> Any:
+            if exponent is not None:
+                return exponent(t, i, j) + log_weights[j]
+            assert factor is not None
+            # A heavy column must neither overflow nor set the scale of a row that it does not reach.
+            return never if factor(t, i, j) == 0 else log_weights[j]
+
+        kernel = self._replace(exponent=weighted, decays=False)
+        if np.isfinite(log_weights).all():
+            return kernel
+        kernel = kernel._without(lambda i, j: log_weights[j] == never)
+        return kernel if self.diagonal is None else kernel.without_diagonal(int(self.diagonal))
 
     def lowered(self, peaks: Array) -> Kernel:
         """Row i over exp(peaks[i]), given each row's greatest exponent."""
