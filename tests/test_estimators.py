@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from sklearn import kernel_ridge, neighbors
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics.pairwise import kernel_metrics, rbf_kernel
+from sklearn.metrics.pairwise import cosine_distances, kernel_metrics, rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -291,3 +291,37 @@ def test_bad_data():
         KernelRidge().fit(X, TARGETS, WEIGHTS - 1)
     with pytest.raises(ValueError, match="6 neighbours are needed"):
         KNeighborsTransformer().fit_transform(X[:5])
+
+
+def test_ridge_on_float32_under_a_small_alpha():
+    samples, targets = X[:40, :2].astype(np.float32), X[:40, 2].astype(np.float32)
+    ours, theirs = both(KernelRidge, alpha=1e-7, kernel="rbf")
+    predicted = ours.fit(samples, targets).predict(samples)
+    assert predicted.dtype == np.float32
+    assert_columns_close(predicted, theirs.fit(samples.astype(float), targets).predict(samples), 1e-5)
+
+
+def test_density_heeds_the_weights_of_the_default_metric():
+    weighted = KernelDensity(metric_params={"w": [1, 4, 9]}).fit(X).score_samples(QUERIES)
+    np.testing.assert_allclose(weighted, KernelDensity().fit(X * [1, 2, 3]).score_samples(QUERIES * [1, 2, 3]))
+
+
+@pytest.mark.parametrize(("metric", "params"), [("mahalanobis", {"V": np.cov(X.T)}), ("sokalmichener", None)])
+def test_metrics_as_scikit_learn_spells_them(metric, params):
+    samples, keywords = X * (X > 0.5), {"metric": metric, "metric_params": params, "algorithm": "ball_tree"}
+    np.testing.assert_allclose(*(e.fit(samples).score_samples(samples[:9]) for e in both(KernelDensity, **keywords)))
+    pair = both(KNeighborsTransformer, n_neighbors=None, **keywords)
+    np.testing.assert_allclose(*(e.fit(samples).kneighbors(QUERIES, 3)[0] for e in pair))
+
+
+@pytest.mark.parametrize("among_itself", [False, True])
+def test_cosine_puts_the_origin_at_one(among_itself):
+    samples = (X[:9] - 0.5) * np.array([1, 0, 1, 1, 0, 1, 1, 1, 0])[:, None]
+    distances, indices = (
+        KNeighborsTransformer(metric="cosine").fit(samples).kneighbors(None if among_itself else samples)
+    )
+    expected = cosine_distances(samples, samples.copy())
+    if among_itself:
+        np.fill_diagonal(expected, np.inf)
+    np.testing.assert_array_equal(indices, expected.argsort(axis=1, kind="stable")[:, :5])
+    np.testing.assert_allclose(distances, np.sort(expected, axis=1)[:, :5], atol=1e-15)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,10 +13,10 @@ from sklearn.utils.validation import validate_data
 from hmlp._metric import Metric
 from hmlp._operands import as_array
 
-_SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
+_SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev", "sokalmichener": "rogerstanimoto"}
 
 # scikit-learn counts every number but 0 as True in these, where SciPy computes with the numbers.
-_BOOLEAN_METRICS = ("dice", "rogerstanimoto", "russellrao", "sokalmichener", "sokalsneath", "yule")
+_BOOLEAN_METRICS = ("dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
 
 
 def _gated(x: Any, name: str) -> Any:
@@ -35,8 +35,12 @@ def points(estimator: Any, X: Any, measure: Any, **keywords: Any) -> Any:
     return validate_data(estimator, _gated(X, "X"), **{"dtype": dtype} | keywords)
 
 
-def metric_name(metric: Any) -> Any:
-    return _SCIKIT_LEARN_ALIASES.get(metric, metric) if isinstance(metric, str) else metric
+def own_metric(metric: Any, metric_params: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """A metric and its parameters, from scikit-learn's spelling to that of `hmlp.cdist`."""
+    params = dict(metric_params or {})
+    if metric == "mahalanobis" and (covariance := params.pop("V", None)) is not None:
+        params.setdefault("VI", np.linalg.inv(as_array(covariance, "V")))
+    return _SCIKIT_LEARN_ALIASES.get(metric, metric) if isinstance(metric, str) else metric, params
 
 
 def for_metric(X: np.ndarray, metric: Any) -> np.ndarray:

@@ -131,7 +131,8 @@ class KernelDensity(BaseEstimator):
         check_is_fitted(self, "bandwidth_")
         X, (n, d), width = self._points(X, reset=False), self._fit_X.shape, np.float64(self.bandwidth_)
         part, function, log_mass = _PROFILES[self.kernel]
-        if (self.kernel, self.metric) == ("gaussian", "euclidean") and 1e-150 < width < 1e150:  # Saves the root.
+        is_rbf = (self.kernel, self.metric) == ("gaussian", "euclidean") and not self.metric_params
+        if is_rbf and 1e-150 < width < 1e150:  # Saves the root.
             kernel = describe(X, self._fit_X, "rbf", {"gamma": 0.5 / width**2}, rescaled=True)[0]
         else:
             parts: dict[str, Any] = {part: lambda t, i, j: function(t / width)}
@@ -167,9 +168,9 @@ class KernelDensity(BaseEstimator):
 
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""
-        metric = _checks.metric_name(self.metric)
+        metric, params = _checks.own_metric(self.metric, self.metric_params)
         X, Y = _checks.for_metric(X, metric), _checks.for_metric(Y, metric)
-        measure = Measure(metric, self.metric_params or {}, X, Y, (Y,))
+        measure = Measure(metric, params, X, Y, (Y,))
         a, b = measure.pair(X, Y)
         algebra = algebra_of(measure.ops(a, b), a.dtype, b.dtype, np.float64)
         if algebra.is_tuple:

@@ -88,9 +88,10 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         """Remembers the samples X. `y` is ignored."""
         _checks.one_of(self.mode, "mode", _MODES)
         _checks.one_of(self.algorithm, "algorithm", ("auto", "ball_tree", "kd_tree", "brute"))
-        _checks.positive_integer(self.n_neighbors, "n_neighbors")
+        if self.n_neighbors is not None:  # `kneighbors` may be given it instead.
+            _checks.positive_integer(self.n_neighbors, "n_neighbors")
         _checks.positive_integer(self.leaf_size, "leaf_size")
-        metric, params = _checks.metric_name(self.metric), dict(self.metric_params or {})
+        metric, params = _checks.own_metric(self.metric, self.metric_params)
         if metric == "minkowski":
             order = params.setdefault("p", self.p)
             if params.keys() == {"p"} and order in _NAMED_ORDERS:
@@ -107,6 +108,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     def transform(self, X: Any) -> Any:
         """The (n_queries, n_samples_fit) CSR graph from each row of X to its neighbours, nearest first."""
         check_is_fitted(self)
+        _checks.positive_integer(self.n_neighbors, "n_neighbors")
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
@@ -160,7 +162,11 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def _build_index(self) -> None:
         metric, params = self.effective_metric_, self.effective_metric_params_
-        self._index = None if metric == "precomputed" else Neighbors(self._fit_X, metric, **params)
+        self._index: Neighbors | _Directions | None = None
+        if metric == "cosine" and not params:
+            self._index = _Directions(self._fit_X)
+        elif metric != "precomputed":
+            self._index = Neighbors(self._fit_X, metric, **params)
 
     def _points(self, X: Any, reset: bool) -> np.ndarray:
         metric = self.effective_metric_
@@ -177,6 +183,21 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if check_scalar(self.n_jobs, "n_jobs", Integral) == 0:
             raise ValueError("n_jobs must not be 0")
         return options(threads=self.n_jobs if self.n_jobs > 0 else max(1, current().threads + 1 + self.n_jobs))
+
+
+class _Directions:
+    """Neighbours by scikit-learn's cosine distance, in which the origin is 1 from every point, even itself."""
+
+    def __init__(self, Y: np.ndarray) -> None:
+        # Along an axis of its own, the origin is at right angles to the other points.
+        self._is_origin = ~Y.any(axis=1)
+        self._index = Neighbors(np.c_[Y, self._is_origin], "cosine")
+
+    def knn(self, X: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+        distances, indices = self._index.knn(None if X is None else np.pad(X, ((0, 0), (0, 1))), k)
+        rows, first = np.flatnonzero(self._is_origin if X is None else ~X.any(axis=1)), np.arange(k)
+        distances[rows], indices[rows] = 1, first + (first >= rows[:, None]) if X is None else first
+        return distances, indices
 
 
 def _least_in_rows(distances: np.ndarray, k: int, skip_diagonal: bool) -> tuple[np.ndarray, np.ndarray]:

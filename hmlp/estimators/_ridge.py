@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from hmlp._kernels.functions import kernel_matrix, kernel_sum
 from hmlp._kernels.registry import parameters
 from hmlp._metric import Metric
+from hmlp._operands import as_array
 from hmlp._primitives import gkmm
 from hmlp.estimators import _checks, _solvers
 
@@ -24,7 +25,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Kernel ridge regression whose memory grows with the number of samples, not with its square.
 
     A small problem is factorised. A large one is solved by a Krylov method with a Nyström preconditioner,
-    to a relative residual of about 1e-9. Both work in float64.
+    to a relative residual of about 1e-9. Both work in float64, as does `predict`: under a small `alpha` the
+    coefficients are large and cancel.
 
     Parameters
     ----------
@@ -41,7 +43,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Attributes
     ----------
-    dual_coef_ : (n_samples,) or (n_samples, n_targets) ndarray
+    dual_coef_ : (n_samples,) or (n_samples, n_targets) float64 ndarray
     X_fit_ : (n_samples, n_features) ndarray
     n_features_in_ : int
     feature_names_in_ : ndarray of str
@@ -80,7 +82,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(f"X must be square when the kernel is precomputed, but has shape {X.shape}")
         targets = y.reshape(len(y), -1).astype(np.float64)
-        alphas = np.asarray(self.alpha, np.float64).ravel()
+        alphas = as_array(self.alpha, "alpha").astype(np.float64).ravel()
         if alphas.size not in (1, targets.shape[1]):
             raise ValueError(f"alpha has {alphas.size} values, but y has {targets.shape[1]} targets")
         if not (np.isfinite(alphas) & (alphas >= 0)).all():
@@ -88,15 +90,16 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         weights = _checks.sample_weights(sample_weight, len(X))
         scales = np.ones((len(X), 1)) if weights is None else np.sqrt(weights)[:, None]
         dual = scales * self._solve(X, params, scales, np.resize(alphas, targets.shape[1]), scales * targets)
-        self.dual_coef_ = dual.reshape(y.shape).astype(np.result_type(X, y, np.float32))
-        self.X_fit_ = X
+        self.X_fit_, self.dual_coef_ = X, dual.reshape(y.shape)
+        self._dtype = np.result_type(X, y, np.float32)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The targets at the samples X or, for a precomputed kernel, at X's rows of kernel values."""
         check_is_fitted(self)
         X = _checks.points(self, X, self.kernel, reset=False)
-        return self._multiply(X, self.X_fit_, self.dual_coef_, self._parameters())
+        targets = self._multiply(X, self.X_fit_, self.dual_coef_, self._parameters())
+        return targets.astype(np.result_type(X, self._dtype), copy=False)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
