@@ -70,6 +70,11 @@ def against_scipy(metric: str, n: int, target: float, kind: str = "float64", **p
     return Race(lambda: hmlp.cdist(X, Y, metric, **params), [peer], n * n * DIMENSION, mix)
 
 
+def one_row(metric: str) -> Race:
+    x, Y = np.split(np.random.default_rng(0).random((100_001, 128)), [1])
+    return Race(lambda: hmlp.cdist(x, Y, metric), [Peer("SciPy", lambda: distance.cdist(x, Y, metric))])
+
+
 def against_scikit_learn(metric: str, d: int) -> Race:
     from sklearn.metrics import pairwise_distances
 
@@ -200,6 +205,7 @@ ROWS: Rows = {
         f"hard cdist float32 2000² d=512, {name}": partial(hard_matrix, cloud, 512)
         for name, cloud in {"normal": normal, **HARD}.items()
     },
+    **{f"cdist {name}, one point against 100000×128": partial(one_row, name) for name in HEADLINES},
     "pdist euclidean 3000 d=200": condensed,
     **{f"knn 5000×50000 d={d}": partial(neighbours, d, target) for d, target in ((8, 3), (64, 1.7), (256, 1.2))},
     "knn float64 5000×50000 d=64": double_neighbours,
