@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmlp._arguments import Product, returned
-from hmlp._operands import Array, allocate, detached, same_device
+from hmlp._operands import Array, allocate, check_room, detached, same_device
 from hmlp._rewrite import placed, renamed
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Nearest, Operand, Problem, Reduce, Shortcut, Store, Weigh
@@ -124,6 +124,7 @@ def evaluate_list(
         # Any member's `out` may overlap any other's operands, so none is written until all are computed.
         results.append(_results_for(product, recipes[key].algebra))
         problems.append(pose(product, recipes[key], results[-1]))
+    check_room(_host_bytes(chain.from_iterable(results)))
 
     def shared_algebra(q: int) -> int | None:
         """The engine runs neighbours with one algebra in parallel. Other runners take one problem."""
@@ -152,7 +153,14 @@ def evaluate_list(
 
 def _results_for(product: Product, algebra: Algebra) -> tuple[Array, ...]:
     hint = "" if algebra.reduce else "gkrm folds each row of a product without forming it"
-    return tuple([allocate(product.shape, dtype, like=product.a, hint=hint) for dtype in algebra.dtypes])
+    results = tuple([allocate(product.shape, dtype, like=product.a, hint=hint) for dtype in algebra.dtypes])
+    if len(results) > 1:
+        check_room(_host_bytes(results), hint)
+    return results
+
+
+def _host_bytes(arrays: Iterable[Array]) -> int:
+    return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
 
 def _written(problem: Problem) -> tuple[Array, ...]:

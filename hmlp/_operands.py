@@ -114,6 +114,14 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
     )
 
 
+def check_room(size: int, hint: str = "") -> None:
+    """Refuses host arrays of `size` bytes in all. `allocate` would grant each of them by itself."""
+    if size > _MEMORY:
+        raise MemoryError(
+            f"this call needs {size / 2**30:,.1f} GiB, which does not fit in memory" + (f"; {hint}" if hint else "")
+        )
+
+
 def may_overlap(x: Array, y: Array) -> bool:
     """False only if the arrays certainly have no byte in common."""
     if not isinstance(x, np.ndarray):

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import rel_entr
 
 import hmlp
-from hmlp import Blocking, add, explain, gkmm, gkmm_ref, gkrm, gkrm_ref, mul, opC, opN, opT
+from hmlp import Blocking, _operands, add, explain, gkmm, gkmm_ref, gkrm, gkrm_ref, mul, opC, opN, opT
 
 REFERENCE = {gkmm: gkmm_ref, gkrm: gkrm_ref}
 TINY = Blocking(mr=2, nr=4, mc=4, nc=8, kc=3)
@@ -507,6 +507,17 @@ def test_a_result_beyond_memory_is_refused_with_its_size():
     column = np.broadcast_to(1.0, (2**25, 1))
     with pytest.raises(MemoryError, match="8,388,608.0 GiB.*gkrm"):
         gkmm(opN, opT, column, column)
+
+
+def test_results_that_fit_only_one_at_a_time_are_refused(monkeypatch):
+    monkeypatch.setattr(_operands, "_MEMORY", SQUARE.nbytes + 1)
+    assert gkmm(opN, opN, SQUARE, SQUARE).shape == hmlp.shortest_paths(SQUARE).shape
+    with pytest.raises(MemoryError, match="GiB.*gkrm"):
+        gkmm(opN, opN, SQUARE, SQUARE, op2=lambda a, b: (a, b))
+    with pytest.raises(MemoryError, match="GiB"):
+        gkmm(opN, opN, [SQUARE] * 2, [SQUARE] * 2)
+    with pytest.raises(MemoryError, match="GiB.*dijkstra"):
+        hmlp.shortest_paths(SQUARE, return_predecessors=True)
 
 
 # explain

@@ -161,7 +161,8 @@ def test_plus_times_is_numpys_matmul(dtype):
 def log_route(request, monkeypatch):
     if request.param == "shifted":
         monkeypatch.setattr(named, "_TINY_TERMS", -1)
-        for name, value in {"_SHIFT_WIDTH": 1, "_CALL_TERMS": 1, "_BAND": 3, "_COLUMNS_BYTES": 200}.items():
+        sizes = {"_SHIFT_WIDTH": 1, "_CALL_TERMS": 1, "_BAND": 3, "_COLUMNS_BYTES": 200, "_SLICE_ELEMENTS": 50}
+        for name, value in sizes.items():
             monkeypatch.setattr(logspace, name, value)
 
 

@@ -15,7 +15,7 @@ class Types(NamedTuple):
 
     a: np.dtype
     b: np.dtype
-    index: np.dtype | None = None  # Holds every p. None if no args are wanted.
+    arg: np.dtype | None = None  # Holds every p. None if no args are wanted.
     total: np.dtype | None = None  # In which to add up, if that is wider than the result.
     out: Any = None  # gkmm's `dtype`, if `out` has other dtypes than the result.
 

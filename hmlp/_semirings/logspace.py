@@ -9,6 +9,7 @@ so small that its factors leave the dtype's range. Those entries are marked, and
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ _SHIFT_WIDTH = 4
 _CALL_TERMS = 1 << 18
 _BAND = 64  # Rows that are searched for marks, and redone, together.
 _COLUMNS_BYTES = 1 << 24  # Bounds the copy of the columns that are redone together.
+_SLICE_ELEMENTS = 1 << 26  # For one NumPy call, during which Ctrl-C is not seen.
 
 
 def recipe(types: Types) -> Recipe:
@@ -85,7 +87,7 @@ def _shifted(exact: Problem) -> Problem:
     lowest, unscale = math.log(floor / scale), scale**-2
 
     def factors(array: Array) -> tuple[Op, Array]:
-        shift = array.max(axis=-1).astype(lane).reshape(-1, array.shape[-2])
+        shift = _row_maxima(array).astype(lane).reshape(-1, array.shape[-2])
 
         def factor(x: Any, i: int, p: int, batch: int) -> Any:
             x = kind(x)
@@ -107,7 +109,7 @@ def _shifted(exact: Problem) -> Problem:
 def _redo_marked(exact: Problem) -> None:
     assert isinstance(exact.sink, Store)
     (a,), (b,), (out,) = exact.a.arrays, exact.b.arrays, exact.sink.out
-    marked_rows = np.isnan(out.max(axis=-1))
+    marked_rows = np.isnan(_row_maxima(out))
     members = np.argwhere(marked_rows.any(axis=-1)[None]).tolist()
     if len(members) * _CALL_TERMS > a.size * b.shape[-2]:  # Many small members: one call beats one each.
         return dispatch(exact)
@@ -122,6 +124,11 @@ def _redo_marked(exact: Problem) -> None:
                     b_band = exact.b._replace(arrays=(b_rows[columns],))
                     dispatch(exact._replace(a=a_band, b=b_band, sink=Store((block,))))
                     result[band[:, None], columns] = block
+
+
+def _row_maxima(x: Array) -> Array:
+    step = max(1, _SLICE_ELEMENTS * x.shape[-1] // x.size)
+    return reduce(np.maximum, (x[..., first : first + step].max(axis=-1) for first in range(0, x.shape[-1], step)))
 
 
 def _pieces(indices: Array, length: int) -> list[Array]:

@@ -138,7 +138,7 @@ def _extremes(products: list[Product]) -> tuple[int, bool]:
 def _recipe_for(semiring: str, return_arg: bool, depth: int, is_long: bool, product: Product) -> Recipe:
     types = Types(product.a.dtype, product.b.dtype)
     if return_arg:
-        types = types._replace(index=np.dtype(np.int32 if depth < 2**31 else np.int64))
+        types = types._replace(arg=np.dtype(np.int32 if depth < 2**31 else np.int64))
     if is_long and (result := np.result_type(types.a, types.b)).kind in "fc":
         types = types._replace(total=np.promote_types(result, np.float64))
     recipe = _recipe(semiring, types)

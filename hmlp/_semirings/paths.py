@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp._operands import allocate, as_array, is_sparse
+from hmlp._operands import allocate, as_array, check_room, is_sparse
 from hmlp._semirings.routes import predecessors
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Operand, Problem, Store
@@ -61,28 +61,28 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     """
     if not is_sparse(W):
         W = as_array(W, "W")
-    distances = _edges(W, directed)
-    if return_predecessors:
-        edges = allocate(distances.shape, distances.dtype, hint=_HINT)
-        edges[...] = distances
-    np.fill_diagonal(distances, np.minimum(distances.diagonal(), 0))
-    with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
-        _close(distances, BLOCKS)
-        np.fill_diagonal(distances, 0)  # Rounding on a cycle of weight zero may have left a little less.
-        routes = predecessors(distances, edges) if return_predecessors else None
-    if W.dtype.type is np.float16:
-        distances = distances.astype(np.float16)
-    return distances if routes is None else (distances, routes)
-
-
-def _edges(W: Any, directed: bool) -> np.ndarray:
-    """A new dense float array, with infinity where there is no edge."""
     if W.ndim != 2 or W.shape[0] != W.shape[1]:
         raise ValueError(f"W must be a square matrix of edge weights, but has shape {W.shape}")
     if W.dtype.kind == "c":
         raise TypeError("W is complex, but edge weights must be real")
     narrow = W.dtype.kind == "f" and W.dtype.itemsize <= 4
-    edges = allocate(W.shape, np.float32 if narrow else np.float64, hint=_HINT)
+    distances = allocate(W.shape, np.float32 if narrow else np.float64, hint=_HINT)
+    if return_predecessors:  # They are int32, and finding them takes a copy of the edges.
+        check_room(2 * distances.nbytes + 4 * distances.size, _HINT)
+    _read_edges(W, directed, distances)
+    edges = distances.copy() if return_predecessors else None
+    np.fill_diagonal(distances, np.minimum(distances.diagonal(), 0))
+    with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
+        _close(distances, BLOCKS)
+        np.fill_diagonal(distances, 0)  # Rounding on a cycle of weight zero may have left a little less.
+        routes = None if edges is None else predecessors(distances, edges)
+    if W.dtype.type is np.float16:
+        distances = distances.astype(np.float16)
+    return distances if routes is None else (distances, routes)
+
+
+def _read_edges(W: Any, directed: bool, edges: np.ndarray) -> None:
+    """Fills `edges` with the weights, and with infinity where there is no edge."""
     if is_sparse(W):
         stored = W.tocoo(copy=True)
         stored.sum_duplicates()
@@ -98,7 +98,6 @@ def _edges(W: Any, directed: bool) -> np.ndarray:
         for top in range(0, len(edges), BLOCKS[0]):
             rows = slice(top, top + BLOCKS[0])
             edges[rows] = np.minimum(edges[rows], edges[:, rows].T)
-    return edges
 
 
 @cache
