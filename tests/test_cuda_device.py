@@ -413,6 +413,8 @@ def test_kernel_sum_options(dtype):
         {"weights": w[:, 0] + 1j * w[:, 1]},
         {"weights": w[:, :2], "normalize": True, "gamma": 50.0, "exclude_self": True},
         {"weights": w[:, 0], "log_weights": 9 * w[:, 1], "gamma": w[:, 2]},
+        {"weights": w[:, 0], "log_weights": np.where(w[:, 1] > 0.5, -np.inf, w[:, 1]), "exclude_self": True},
+        {"weights": w[:, 0] * 1e30, "log_weights": np.where(w[:, 1] > 0.5, -np.inf, w[:, 1]), "normalize": True},
         {"kernel": hmlp.Metric(operator.mul, opkernel=math.sqrt)},
     ):
         check_with_host(hmlp.kernel_sum, X, rtol=np.finfo(dtype).eps * 2000, **keywords)

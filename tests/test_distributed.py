@@ -210,6 +210,9 @@ def test_normalising_across_blocks(kernel):
     agree("kernel_sum", X, None, w, kernel, log_weights=log_weights, **options)
     agree("kernel_sum", X, None, None, kernel, **options)
     agree("kernel_sum", X, None, w, kernel, log_weights=whole(11), rtol=1e-12)
+    agree("kernel_sum", X, None, w / w.max() * 1e308, kernel, **options)
+    w[2] = np.nan
+    agree("kernel_sum", X, None, w, kernel, log_weights=log_weights, **options)
 
 
 @pytest.mark.usefixtures("in_process")

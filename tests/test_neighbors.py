@@ -13,7 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import hmlp
 from hmlp import Metric, Neighbors, cdist, knn, radius_neighbors
-from hmlp._distances import selection
+from hmlp._distances import neighbors, selection
 from hmlp._distances.expansion import Expansion
 from hmlp._distances.measure import Points
 
@@ -250,6 +250,15 @@ def test_results_too_large_are_refused():
         radius_neighbors(X, radius=1)
 
 
+def test_a_chance_hit_in_the_sample_refuses_nothing(monkeypatch):
+    monkeypatch.setattr(neighbors, "_PAIRS_THAT_SURELY_FIT", 0)
+    monkeypatch.setattr(neighbors, "_SAMPLE", 8)
+    monkeypatch.setattr("hmlp._operands._MEMORY", 300 * neighbors._BYTES_PER_PAIR)
+    for count in range(200, 220):
+        X = np.arange(count, dtype=float)[:, None]
+        assert radius_neighbors(X, X, radius=0.5).nnz == count
+
+
 NAN_IN_ROW_2 = np.array([[0, 0], [0, 0], [0, np.nan]])
 
 
@@ -260,6 +269,7 @@ NAN_IN_ROW_2 = np.array([[0, 0], [0, 0], [0, np.nan]])
         (lambda X: knn(X, k=3), ValueError, "other than the query itself is only 2"),
         (lambda X: knn(X, k=0), ValueError, "at least 1"),
         (lambda X: knn(X, k=1.0), TypeError, "k must be an integer"),
+        (lambda X: knn(X, k=np.array([1])), TypeError, "k must be an integer"),
         (lambda X: knn(NAN_IN_ROW_2, X), ValueError, "X has NaN in row 2"),
         (lambda X: knn(X, NAN_IN_ROW_2, metric="seuclidean"), ValueError, "Y has NaN in row 2"),
         (lambda X: knn(X, NAN_IN_ROW_2, metric="mahalanobis"), ValueError, "Y has NaN in row 2"),

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _SAMPLE = 512
+_CHANCE_HITS = 4  # Among millions of points, each hit in the sample stands for gigabytes.
 _PAIRS_THAT_SURELY_FIT = 1 << 26
 _BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
 
@@ -193,15 +194,20 @@ def _check_points(metric: str | Metric, **sets: np.ndarray) -> None:
             refuse_nan(points, name, "drop or fill that row, or use metric='nan_euclidean'")
 
 
-def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
+def checked_k(k: Any, points: int, among_itself: bool) -> int:
+    if isinstance(k, bool) or not hasattr(k, "__index__") or np.ndim(k):
         raise TypeError(f"k must be an integer, not {type(k).__name__}")
-    k, available = operator.index(k), max(0, len(search.Y) - (skip is not None))
+    k, available = operator.index(k), max(0, points - among_itself)
     if k < 1:
         raise ValueError(f"k must be at least 1, but is {k}")
     if k > available:
-        others = "" if skip is None else " other than the query itself"
+        others = " other than the query itself" * among_itself
         raise ValueError(f"k is {k}, but the number of points{others} is only {available}")
+    return k
+
+
+def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+    k = checked_k(k, len(search.Y), skip is not None)
     algebra, dtype = search.algebra(X)
     found = search.nearest(X, k, skip, algebra)
     return _as_distances(search, found.values, dtype), found.indices
@@ -251,7 +257,7 @@ def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.nda
     rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
     sink = Within(limits[rows], [])
     engine.run(search.measure.problem(algebra, X[rows], search.Y[columns], sink))
-    pairs = sum(len(values) for _, _, values in sink.found) * total // _SAMPLE**2
+    pairs = max(0, sum(len(values) for _, _, values in sink.found) - _CHANCE_HITS) * total // _SAMPLE**2
     hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
 

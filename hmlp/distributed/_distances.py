@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from hmlp._distances.matrices import _distances
-from hmlp._distances.neighbors import _as_distances, _check_points
+from hmlp._distances.neighbors import _as_distances, _check_points, checked_k
 from hmlp._distances.problems import algebra_of
 from hmlp._distances.selection import Search
 from hmlp._execute import dispatch
@@ -70,7 +69,7 @@ def knn(
     """
     among_itself = Y is None
     X, Y = checked(X, Y)
-    k = _checked_k(k, len(Y), among_itself)
+    k = checked_k(k, len(Y), among_itself)
     call = Call(metric, params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(Y))
     _check_points(metric, **{name: x for name, x in (("X", X), ("Y", Y)) if isinstance(x, np.ndarray)})
@@ -90,18 +89,6 @@ def knn(
         results[i, 0] = tasks.add(_neighbours, best, k=k, own=rows if among_itself else None, dtype=dtype)
     distances, indices = tasks.arrays(results, [blocks.X.chunks[0], (k,)], [dtype, np.dtype(np.int64)])
     return distances, indices
-
-
-def _checked_k(k: Any, points: int, among_itself: bool) -> int:
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
-        raise TypeError(f"k must be an integer, not {type(k).__name__}")
-    k, available = operator.index(k), max(0, points - among_itself)
-    if k < 1:
-        raise ValueError(f"k must be at least 1, but is {k}")
-    if k > available:
-        others = " other than the query itself" * among_itself
-        raise ValueError(f"k is {k}, but the number of points{others} is only {available}")
-    return k
 
 
 def _tile(call: Call, x: Any, y: Any, estimate: Members | None, centre: Any, *, i: int, j: int) -> Members:

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from hmlp._kernels.registry import describe, per_row
-from hmlp._kernels.sums import _peaks, _recentred, sums
+from hmlp._kernels.sums import lowered_sums, ratios, sums
 from hmlp._kernels.terms import Kernel
 from hmlp._metric import Metric
 from hmlp._rewrite import placed
@@ -105,17 +105,9 @@ def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Mem
     if not call.normalize:
         return (_widened(sums(kernel, weights, log_weights)),)
 
-    offset, peak = 0.0, np.zeros(len(rows))
-    if log_weights is not None:
-        log_weights, offset = _recentred(log_weights, kernel.real)
-        kernel = kernel.scaled(log_weights)
-    if kernel.exponent is not None:
-        least = np.finfo(kernel.real).min
-        peak = _peaks(kernel)
-        kernel, peak = kernel.lowered(peak), np.where(peak == least, -math.inf, _widened(peak))
-    if weights is not None:
-        weights = np.concatenate([weights, np.ones((len(columns), 1), weights.dtype)], axis=1)
-    return _widened(sums(kernel, weights)), np.full((len(rows), 1), offset), peak[:, None]
+    totals, offset, peak = lowered_sums(kernel, weights, log_weights)
+    peak = np.zeros(len(rows)) if peak is None else np.where(peak == np.finfo(kernel.real).min, -math.inf, peak)
+    return _widened(totals), np.full((len(rows), 1), offset), _widened(peak)[:, None]
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
@@ -137,7 +129,5 @@ def _add_scaled(call: _Call, first: Members, *others: Members) -> Members:
 
 
 def _finish(call: _Call, total: Members, *, shape: tuple[int, ...]) -> Members:
-    totals = total[0]
-    if call.normalize:
-        totals = (totals[:, :-1] if "weights" in call.dtypes else totals) / totals[:, -1:]
+    totals = ratios(total[0], "weights" in call.dtypes) if call.normalize else total[0]
     return (totals.reshape(shape),)
