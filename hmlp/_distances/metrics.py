@@ -306,7 +306,7 @@ def dice(space: Space, w: Weights = None) -> Formula:
     return _counting(space, w, _both_and_one, lambda _, both, one: one / (2 * both + one))
 
 
-@metric()
+@metric("sokalmichener")
 def rogerstanimoto(space: Space, w: Weights = None) -> Formula:
     return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: 2 * one / (total + one))
 

@@ -13,10 +13,7 @@ from sklearn.utils.validation import validate_data
 from hmlp._metric import Metric
 from hmlp._operands import as_array
 
-_SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev", "sokalmichener": "rogerstanimoto"}
-
-# scikit-learn counts every number but 0 as True in these, where SciPy computes with the numbers.
-_BOOLEAN_METRICS = ("dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+_SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
 
 
 def _gated(x: Any, name: str) -> Any:
@@ -41,10 +38,6 @@ def own_metric(metric: Any, metric_params: Mapping[str, Any] | None) -> tuple[An
     if metric == "mahalanobis" and (covariance := params.pop("V", None)) is not None:
         params.setdefault("VI", np.linalg.inv(as_array(covariance, "V")))
     return _SCIKIT_LEARN_ALIASES.get(metric, metric) if isinstance(metric, str) else metric, params
-
-
-def for_metric(X: np.ndarray, metric: Any) -> np.ndarray:
-    return X.astype(bool) if metric in _BOOLEAN_METRICS else X
 
 
 def sample_weights(sample_weight: Any, count: int) -> np.ndarray | None:

@@ -169,7 +169,6 @@ class KernelDensity(BaseEstimator):
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""
         metric, params = _checks.own_metric(self.metric, self.metric_params)
-        X, Y = _checks.for_metric(X, metric), _checks.for_metric(Y, metric)
         measure = Measure(metric, params, X, Y, (Y,))
         a, b = measure.pair(X, Y)
         algebra = algebra_of(measure.ops(a, b), a.dtype, b.dtype, np.float64)

@@ -175,7 +175,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         X = _checks.points(self, X, metric, reset=reset, ensure_all_finite=finite, **unconverted)
         if metric == "precomputed":
             check_non_negative(X, "precomputed distances")
-        return _checks.for_metric(X, metric)
+        return X
 
     def _threads(self) -> AbstractContextManager[Any]:
         if self.n_jobs is None:
