@@ -25,6 +25,7 @@ from hmlp.packing import raw
 from hmlp.packing.compiled import entry_point, internal
 
 _STEP_OVERHEAD = 4096  # What the bookkeeping of one step costs, in the units of STEP_COST.
+_ELEMENT_OVERHEAD = 64  # In a thin block the time goes to reading operands and to latency, not to arithmetic.
 
 
 @internal
@@ -175,7 +176,7 @@ def _step(job_at: int, me_at: int) -> int:
                 _pack(job_at, me_at, side, scratch + side * job[table.ROWS_AT], first, width)
     tiles = scratch + job[table.TILES_AT] + (ic * mc * _blocks(nc, nr) * job[table.TILE_PITCH] if passes > 1 else 0)
     _sweep_block(job_at, me_at, lane, lanes, row, rows, tiles)
-    elements = max(lanes, nr) * max(rows, job[table.TILE_ROWS])
+    elements = max(lanes, nr) * max(rows, job[table.TILE_ROWS]) + _ELEMENT_OVERHEAD * (lanes + rows)
     return _STEP_OVERHEAD + elements * (depth * job[table.STEP_COST] + (pc == passes - 1) * job[table.FINISH_COST])
 
 
