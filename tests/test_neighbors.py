@@ -252,9 +252,9 @@ def test_results_too_large_are_refused():
 
 def test_a_chance_hit_in_the_sample_refuses_nothing(monkeypatch):
     monkeypatch.setattr(neighbors, "_PAIRS_THAT_SURELY_FIT", 0)
-    monkeypatch.setattr(neighbors, "_SAMPLE", 8)
+    monkeypatch.setattr(neighbors, "_SAMPLE", 12)
     monkeypatch.setattr("hmlp._operands._MEMORY", 300 * neighbors._BYTES_PER_PAIR)
-    for count in range(200, 220):
+    for count in range(288, 300):  # For several of these, a sampled point meets itself.
         X = np.arange(count, dtype=float)[:, None]
         assert radius_neighbors(X, X, radius=0.5).nnz == count
 

@@ -37,7 +37,7 @@ class Setting(NamedTuple):
     def kernel(self, op2: Callable[..., Any], finish: Any = None, **parts: Term) -> Kernel:
         measure = gkmm_algebra(self.dtype, self.dtype, op2=op2, opkernel=finish)
         a, b = operand(self.X, self.dtype), operand(self.Y, self.dtype)
-        return Kernel(measure, a, b, self.dtype, decays=True, **parts)
+        return Kernel(measure, a, b, self.dtype, parts.get("factor"), parts.get("exponent"), decays=True)
 
     def of_product(self, factor: Callable[[Any], Any]) -> Kernel:
         return self.kernel(lambda x, y: x * y, factor=lambda t, i, j: factor(t))
