@@ -235,3 +235,19 @@ def test_what_numba_refuses_is_a_type_error_but_still_has_types():
         gkmm_algebra("f4", "f4", op2=op)
     assert gkmm_algebra("f4", "f4", op2=op, types_only=True).dtypes == (np.float32,)
     assert gkmm_algebra("i8", "i8", op2=gcd, op1=operator.add, types_only=True).dtypes == (np.int64,)
+
+
+@pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i8"])
+@pytest.mark.parametrize("function", [np.remainder, np.fmod, np.lcm, lambda a, b: np.sign(a) + 0 * b])
+def test_integer_functions_at_the_edges(function, dtype):
+    """Each on its own: beside a division, LLVM can hide that the least integer modulo -1 traps."""
+
+    def op2(a, b, p):
+        for _ in range(p):
+            a += 1
+        return function(a, b)
+
+    edges = np.array([[np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 2, 3, -1, -7]]).astype(dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(hmlp.gkmm("T", "N", edges, edges, op2=op2), function(edges.T, edges))

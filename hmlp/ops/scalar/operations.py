@@ -58,7 +58,16 @@ def _heaviside(x: Any, middle: Any) -> Any:
     return middle if x == 0 else x if np.isnan(x) else np.float32(x > 0)
 
 
-_ON_FLOATS = {"floor_divide": _floor_divide_floats, "remainder": _remainder_floats, "heaviside": _heaviside}
+def _spacing(x: Any) -> Any:
+    return np.spacing(abs(x) if x == 0 else x)
+
+
+_ON_FLOATS: dict[str, Any] = {
+    "floor_divide": _floor_divide_floats,
+    "remainder": _remainder_floats,
+    "heaviside": _heaviside,
+    "spacing": _spacing,
+}
 
 
 def _power(x: Any, y: Any) -> Any:
@@ -72,6 +81,12 @@ def _power(x: Any, y: Any) -> Any:
             rest >> np.uint64(1),
         )
     return result
+
+
+def _lcm(x: Any, y: Any) -> Any:
+    first, second = np.uint64(x), np.uint64(y)
+    first, second = np.negative(first) if x < 0 else first, np.negative(second) if y < 0 else second
+    return first // np.gcd(first, second) * second if first and second else np.uint64(0)
 
 
 def _to_int(x: Any) -> Any:
@@ -91,8 +106,17 @@ def _integer(c: Code, name: str, member: Any, x: Any, y: Any = None) -> Any:
         if name == "right_shift" and member.signed:
             return b.ashr(x, b.select(inside, y, y.type(bits - 1)))
         return b.select(inside, (b.shl if name == "left_shift" else b.lshr)(x, y), x.type(0))
-    if name in ("floor_divide", "power"):
-        function, result = (_power, types.uint64) if name == "power" else (_floor_divide, member)
+    if name in ("remainder", "fmod") and member.signed:
+        # The remainder by 0 or -1 is 0, as it is by 1, which never traps.
+        divisor = b.select(b.icmp_unsigned("<=", b.add(y, y.type(1)), y.type(1)), y.type(1), y)
+        rest = b.srem(x, divisor)
+        crosses = b.and_(b.icmp_signed("!=", rest, x.type(0)), b.icmp_signed("<", b.xor(rest, y), x.type(0)))
+        return rest if name == "fmod" else b.select(crosses, b.add(rest, y), rest)
+    if name == "sign" and not member.signed:
+        return b.zext(b.icmp_unsigned("!=", x, x.type(0)), x.type)
+    if name in ("floor_divide", "power", "lcm"):
+        function = {"floor_divide": _floor_divide, "power": _power, "lcm": _lcm}[name]
+        result = member if name == "floor_divide" else types.uint64
         return c.cast(c.context.compile_internal(b, function, result(member, member), [x, y]), result, member)
     return x if name in ("floor", "ceil", "trunc") else None
 
