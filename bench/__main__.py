@@ -81,6 +81,7 @@ def main() -> int:
 
         facts["gpu"] = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     print(f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads, {facts['system']}")
+    print(f"OpenBLAS runs its kernels for {', '.join(facts['blas'])}")
     print(", ".join(f"{package} {version}" for package, version in facts["versions"].items()), end="\n\n")
     results = []
     for topic, name, set_up in rows:

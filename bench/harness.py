@@ -31,7 +31,7 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import hmlp
 from bench.peak import peak
@@ -160,6 +160,7 @@ def machine(threads: int) -> dict[str, Any]:
         "cpu": host().target.cpu,
         "isa": host().isa.name,
         "threads": threads,
+        "blas": sorted({pool["architecture"] for pool in threadpool_info() if pool.get("architecture")}),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": {"python": platform.python_version()} | {p: installed[p] for p in PACKAGES if p in installed},
     }
@@ -228,9 +229,9 @@ def _race(race: Race, threads: int) -> dict[str, Any]:
         for position, peer in enumerate(race.peers, 1):
             if not peer.slow or best[position] < PATIENCE:
                 best[position] = min(best[position], _turn(peer.run, TURN, peer.threads)[0])
-    if race.mix is not None:
-        time.sleep(PAUSE)
-        limit = peak(*race.mix, threads)
+        if race.mix is not None:
+            time.sleep(PAUSE)
+            limit = max(limit, peak(*race.mix, threads))
 
     terms = race.terms or math.nan
     figures = []
@@ -241,5 +242,6 @@ def _race(race: Race, threads: int) -> dict[str, Any]:
         about = {"seconds": seconds, "is_rival": peer.compare is not None and not peer.is_ours}
         figures.append(_figure(peer.name, ratio, "×", peer.target, None) | about)
     if race.mix is not None:
+        limit = limit or peak(*race.mix, threads)
         figures.append(_figure(f"{race.mix[0]} limit", terms / best[0] / limit, "×", race.limit_target, None))
     return {"seconds": best[0], "terms": race.terms, "figures": figures}

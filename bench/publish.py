@@ -41,12 +41,18 @@ between runs.
 
 def _machine(facts: Result) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    hardware = facts.get("gpu") or f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads"
+    hardware = facts.get("gpu") or (
+        f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads, OpenBLAS's {'/'.join(facts['blas'])} kernels"
+    )
     return f"{hardware}, {facts['system']}; {versions}."
 
 
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _figure(figure: Result) -> str:
-    text = f"{figure['value']:.3g}{'' if figure['unit'] in '×%' else ' '}{figure['unit']}".replace("e+03", "k")
+    text = f"{_number(figure['value'])}{'' if figure['unit'] in '×%' else ' '}{figure['unit']}"
     text += f" {figure['label']}" if "seconds" in figure or figure["label"].endswith("limit") else ""
     bound = figure["at_most"] if figure["at_least"] is None else figure["at_least"]
     return text if figure["met"] is None else f"{text} (aim {bound:g}{'' if figure['met'] else ', **missed**'})"
@@ -89,7 +95,7 @@ def _plot_speedups(rows: list[Result]) -> None:
         if (figure["at_least"] or 0) > 1 and not row["name"].startswith("metric")
     }
     figure, axis = plt.subplots(figsize=(10, 0.6 + 0.22 * len(bars)), layout="constrained")
-    axis.bar_label(axis.barh(list(bars), list(bars.values()), log=True), fmt=" {:.3g}×", fontsize=8)
+    axis.bar_label(axis.barh(list(bars), list(bars.values()), log=True), fmt=lambda value: f" {_number(value)}×", fontsize=8)
     axis.set(xlabel="our rate over the peer's", xlim=(1, 3 * max(bars.values())), ylim=(len(bars), -1))
     axis.tick_params(labelsize=8)
     figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
