@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from scipy.spatial import distance
 
 import hmlp
 from bench.harness import Peer, Quantity, Race, Rows, close, peak_megabytes
+from hmlp.microkernels.cpu import host
 
 N, DIMENSION = 2000, 200
 QUERIES, POINTS, K = 5000, 50_000, 10
@@ -114,9 +118,15 @@ def same_neighbours(ours: Any, theirs: Any) -> bool:
     return bool((ours[1] == theirs[1]).mean() > 0.999)
 
 
-def faiss_search(Y: np.ndarray, X: np.ndarray, target: float | None, metric: str = "euclidean") -> Peer:
-    import faiss
+def load_faiss() -> Any:
+    """Its wheel has an OpenBLAS that runs SSE3 kernels on a CPU newer than itself, unless it is told better."""
+    kernels = {"avx512": "SkylakeX", "avx2": "Haswell"}.get(host().isa.name)
+    with patch.dict(os.environ, {"OPENBLAS_CORETYPE": kernels} if kernels else {}):
+        return import_module("faiss")
 
+
+def faiss_search(Y: np.ndarray, X: np.ndarray, target: float | None, metric: str = "euclidean") -> Peer:
+    faiss = load_faiss()
     index = (faiss.IndexFlatL2 if metric == "euclidean" else faiss.IndexFlatIP)(Y.shape[1])
     if metric == "cosine":
         X, Y = (points / np.linalg.norm(points, axis=1, keepdims=True) for points in (X, Y))
@@ -158,8 +168,7 @@ def one_query() -> Race:
 
 
 def packed_bits() -> Race:
-    import faiss
-
+    faiss = load_faiss()
     X, Y = (np.random.default_rng(n).integers(256, size=(n, 32), dtype=np.uint8) for n in (QUERIES, POINTS))
     index = faiss.IndexBinaryFlat(256)
     index.add(Y)
@@ -169,8 +178,7 @@ def packed_bits() -> Race:
 
 
 def within(d: int, radius: float) -> Race:
-    import faiss
-
+    faiss = load_faiss()
     X, Y = clouds(QUERIES, POINTS, d, "float32")
     index = faiss.IndexFlatL2(d)
     index.add(Y)

@@ -100,7 +100,7 @@ def score(model: Any, X: np.ndarray) -> np.ndarray:
 ROWS: Rows = {
     **{
         f"rbf kernel_sum {dtype} 10,000² d={d}": partial(rbf_sum, d, dtype, target)
-        for dtype, d, target in (("float32", 3, 15), ("float32", 32, 15), ("float64", 3, 5), ("float64", 32, 8))
+        for dtype, d, target in (("float32", 3, 25), ("float32", 32, 25), ("float64", 3, 10), ("float64", 32, 10))
     },
     **{f"rbf kernel_sum float32 10,000² d={d}, 16 columns": partial(many_columns, d) for d in (3, 32)},
     "kernel_logsumexp float32 10,000² d=3": logsumexp,

@@ -95,7 +95,9 @@ def _plot_speedups(rows: list[Result]) -> None:
         if (figure["at_least"] or 0) > 1 and not row["name"].startswith("metric")
     }
     figure, axis = plt.subplots(figsize=(10, 0.6 + 0.22 * len(bars)), layout="constrained")
-    axis.bar_label(axis.barh(list(bars), list(bars.values()), log=True), fmt=lambda value: f" {_number(value)}×", fontsize=8)
+    axis.bar_label(
+        axis.barh(list(bars), list(bars.values()), log=True), fmt=lambda value: f" {_number(value)}×", fontsize=8
+    )
     axis.set(xlabel="our rate over the peer's", xlim=(1, 3 * max(bars.values())), ylim=(len(bars), -1))
     axis.tick_params(labelsize=8)
     figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
