@@ -215,7 +215,7 @@ ROWS: Rows = {
     },
     **{f"cdist {name}, one point against 100000×128": partial(one_row, name) for name in HEADLINES},
     "pdist euclidean 3000 d=200": condensed,
-    **{f"knn 5000×50000 d={d}": partial(neighbours, d, target) for d, target in ((8, 3), (64, 1.7), (256, 1.2))},
+    **{f"knn 5000×50000 d={d}": partial(neighbours, d, target) for d, target in ((8, 5), (64, 2.2), (256, 1.4))},
     "knn float64 5000×50000 d=64": double_neighbours,
     "knn cosine 5000×50000 d=64": partial(neighbours, 64, None, "cosine"),
     "knn inner_product 5000×50000 d=64": partial(neighbours, 64, None, "inner_product"),
