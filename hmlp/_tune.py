@@ -72,6 +72,8 @@ def _changes(usual: Blocking) -> Iterator[dict[str, int]]:
     yield from ({"nc": lanes} for lanes in (512, 2048))
     yield from ({"unroll": steps} for steps in (1, 2, 4, 8) if steps != usual.unroll)
     tiles = [(usual.mr + 1, usual.nr), (usual.mr - 1, usual.nr), (usual.mr // 2, 2 * usual.nr)]
+    if usual.nr >= 32:
+        tiles.append((2 * usual.mr, usual.nr // 2))
     yield from ({"mr": rows, "nr": lanes} for rows, lanes in tiles if rows > 0 and lanes <= 64)
 
 

@@ -171,12 +171,28 @@ def test_other_cpus_tiles_give_the_same_results(monkeypatch, isa, dtype):
     np.testing.assert_allclose(sums, np.exp(-((a[:, :, None] - b) ** 2).sum(axis=1) / 256).sum(axis=1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("depth", [9, 130, 400])
+def test_the_wide_tile_gives_the_same_results(monkeypatch, dtype, depth):
+    a, b = whole_numbers(0, (253, 301), (301, 251), dtype=dtype)
+    shaped = cpu.host()._replace(isa=cpu.ISAS["avx512"])
+    monkeypatch.setattr(cpu, "host", lambda: shaped)
+    blocking = hmlp.Blocking(mc=30, nc=128, kc=depth)
+    kernel = choice.choose([product(a, b.T, Store((np.empty((253, 251), dtype),)))], shaped, blocking)[2].kernel
+    assert (kernel.rows, kernel.lanes) == (6, 4 * kernel.vector)
+    with hmlp.options(blocking=blocking):
+        np.testing.assert_array_equal(hmlp.gkmm("N", "N", a, b), a @ b)
+        np.testing.assert_array_equal(
+            hmlp.gkmm("N", "N", a, b, op1=min, op2=add), [(row[:, None] + b).min(axis=0) for row in a]
+        )
+
+
+@pytest.mark.parametrize(("isa", "size"), [("avx2", 200), ("avx512", 200), ("avx512", 256), ("neon", 200)])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("ops", [{}, {"op1": min, "op2": add}, {"op2": lambda x, y: (x - y) ** 2}])
-def test_inner_loops_keep_the_tile_in_registers(isa, dtype, ops):
+def test_inner_loops_keep_the_tile_in_registers(isa, size, dtype, ops):
     other = cpu.host()._replace(isa=cpu.ISAS[isa], target=cpu.ISAS[isa].target)
-    square = np.empty((200, 200), dtype)
+    square = np.empty((size, size), dtype)
     kernel = choice.choose([product(square, square, Store((square,)), **ops)], other, None)[2].kernel
     assembly = jit.assembly(tile.generate(kernel), other.target)
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbnz)\t.*\1$", assembly, re.MULTILINE)

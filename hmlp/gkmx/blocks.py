@@ -82,6 +82,14 @@ def fit(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     return Tile(height, width, shape.unroll)
 
 
+def widen(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
+    """Turns 12 rows of two vectors into 6 of four, which load less, unless that adds much padding."""
+    is_full = (shape.rows, shape.lanes) == (12, 2 * unit) and 4 * unit <= 64 and rows >= 64
+    if is_full and round_up(lanes, 4 * unit) <= 1.04 * round_up(lanes, 2 * unit):
+        return Tile(6, 4 * unit, shape.unroll)
+    return shape
+
+
 def blocks(cpu: Cpu, kernel: Kernel, depth: int) -> Blocks:
     """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
     fitting = cpu.l1 // 2 // (kernel.lanes * kernel.lane_dtype.itemsize)

@@ -135,6 +135,8 @@ def choose(problems: Sequence[Problem], cpu: Cpu, chosen: Blocking | None) -> tu
     wish = (profile.load().get(profile.kind(step)) if is_tunable else chosen) or Blocking()
     tile, unit = blocks.tile(cpu.isa, step, lane_dtype), blocks.vector_lanes(cpu.isa, step, lane_dtype)
     if is_large:
+        if epilogue == "Store" and packed is None and not (wish.mr or wish.nr):
+            tile = blocks.widen(tile, unit, lanes, rows)
         tile = blocks.fit(tile, unit, lanes, rows)
     width = (wish.nr or tile.lanes) if packed is None else packed.shape[2]
     tile = Tile(wish.mr or tile.rows, width, wish.unroll or tile.unroll)

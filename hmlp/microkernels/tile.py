@@ -33,6 +33,8 @@ from hmlp.microkernels.memory import (
 from hmlp.microkernels.sweep import Kernel, Sweep, named, scope, word
 from hmlp.ops.graph import Graph, Node
 
+_BURST = 8 * 64  # Bytes that are worth prefetching in one go.
+
 
 def _cast(sweep: Sweep, value: Planes, source: np.dtype, target: np.dtype) -> Planes:
     if source == target:
@@ -115,9 +117,14 @@ class _LaneReader:
 
 
 def _fold(
-    sweep: Sweep, step: Scope, tile: Sequence[Sequence[Planes]], lane_sliver: Value, row_sliver: Value
+    sweep: Sweep,
+    step: Scope,
+    tile: Sequence[Sequence[Planes]],
+    lane_sliver: Value,
+    row_sliver: Value,
+    ahead: tuple[Value, Value] | None = None,
 ) -> list[list[Planes]]:
-    """Loop 1 of 6, over p: the micro-kernel.
+    """Loop 1 of 6, over p: the micro-kernel. It prefetches from `ahead`: an address, and the bytes for each p.
 
     It is written a register at a time. Given whole rows, LLVM works on their registers side by side,
     needs more temporaries than the tile leaves, and spills.
@@ -145,6 +152,8 @@ def _fold(
     for count in sorted({reader.unroll, 1}, reverse=True):
         end = sweep.depth - sweep.depth % count
         with code.loop(done, end, count) as p:
+            if ahead and count == reader.unroll:
+                (ahead[0] + p * ahead[1]).prefetch()
             for offset, vector in enumerate(reader.read(p, count)):
                 advance(p + offset, vector)
         done = end
@@ -177,6 +186,20 @@ def _look_ahead(sweep: Sweep) -> None:
             (sweep.frame + 8 * cursor).store(address + size)
 
 
+def _pace(sweep: Sweep, waits: Value) -> Value | None:
+    """The bytes of the next waiting tile to prefetch with each p; 0 or None to prefetch it in one go.
+
+    In one go, a large tile's lines outnumber the core's fill buffers, and the arithmetic stalls.
+    Only the tile of four vectors is paced: in taller ones, LLVM spills the loop's bound for the extra address.
+    """
+    kernel, size = sweep.kernel, sweep.kernel.rows * sweep.pitch
+    is_wide = size > _BURST and kernel.lanes == 4 * kernel.vector
+    if not is_wide or kernel.epilogue != "Store" or kernel.reading != "slivers":
+        return None
+    pace = (sweep.depth + size) // (sweep.depth + 1)
+    return (waits & (pace <= 64 // kernel.unroll)).select(pace, sweep.code.constant(0, I64))
+
+
 def generate(kernel: Kernel) -> Function:
     sweep = Sweep(kernel)
     code, pitch = sweep.code, sweep.code.constant(sweep.pitch, I64)
@@ -196,13 +219,16 @@ def generate(kernel: Kernel) -> Function:
     sweep.begin_finish()
     epilogue = EPILOGUES[kernel.epilogue](sweep)
     filled = Variable(code.constant(0, I64))  # Rows of the window that wait for the epilogue.
+    tile_bytes, waits = kernel.rows * sweep.pitch, ~(is_first & is_last)
+    pace = _pace(sweep, waits)
 
     with code.loop(0, sweep.rows, kernel.rows) as offset:  # Loop 2 of 6, over the tiles of the sweep.
         first, rows = sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", kernel.rows)
         waiting, row_sliver = tiles + offset * pitch, row_slivers + offset * row_bytes
-        with code.when(~(is_first & is_last)):
-            for line in range(0, kernel.rows * sweep.pitch, 64):
-                (waiting + (kernel.rows * sweep.pitch + line)).prefetch()
+        following = waiting + tile_bytes
+        with code.when(waits if pace is None else waits & pace.eq(0)):
+            for line in range(0, tile_bytes, 64):
+                (following + line).prefetch()
         if kernel.epilogue == "Store":
             _look_ahead(sweep)
         if kernel.start:
@@ -213,7 +239,7 @@ def generate(kernel: Kernel) -> Function:
 
         source, source_pitch = is_first.select(initial, waiting), is_first.select(initial_pitch, pitch)
         tile = [load_members(source + source_pitch * n, kernel.step.dtypes, kernel.lanes) for n in range(kernel.rows)]
-        tile = _fold(sweep, step, tile, lane_sliver, row_sliver)
+        tile = _fold(sweep, step, tile, lane_sliver, row_sliver, None if pace is None else (following, pace))
 
         with code.when(epilogue.needs(tile, first, is_last & rows.eq(kernel.rows))):
             in_place, target, target_pitch = epilogue.destination(first, rows)
