@@ -117,9 +117,11 @@ def test_what_a_zero_scales_is_not_read(name, alpha, beta):
     dtype = np.complex128 if name == "herk" else np.float64
     nan = np.full((9, 9), np.nan, dtype)
     a, c = random((9, 9), dtype) if alpha else nan, random((9, 9), dtype, 2) if beta else nan
-    operands = (a,) if name.endswith("rk") else (a, a)
-    result = agree(name, dtype, alpha, *operands, beta, c)
-    assert np.isfinite(np.triu(result)).all()
+    count, written = (1, np.triu) if name.endswith("rk") else (2, np.asarray)
+    # SciPy gets zeros for the NaNs: with AVX-512, OpenBLAS's small products do read what alpha = 0 scales.
+    expected = agree(name, dtype, alpha, *[np.nan_to_num(a)] * count, beta, np.nan_to_num(c))
+    result = getattr(blas, name)(alpha, *[a] * count, beta, c)
+    np.testing.assert_array_equal(written(result), written(expected))
 
 
 def test_trsm_with_alpha_zero_reads_nothing():
