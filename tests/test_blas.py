@@ -122,6 +122,7 @@ def test_what_a_zero_scales_is_not_read(name, alpha, beta):
     expected = agree(name, dtype, alpha, *[np.nan_to_num(a)] * count, beta, np.nan_to_num(c))
     result = getattr(blas, name)(alpha, *[a] * count, beta, c)
     np.testing.assert_array_equal(written(result), written(expected))
+    assert np.isfinite(written(result)).all()
 
 
 def test_trsm_with_alpha_zero_reads_nothing():
