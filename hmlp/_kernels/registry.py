@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmlp._distances.embeddings import directions
+from hmlp._distances.problems import algebra_of
 from hmlp._euclidean import is_tame, squares
 from hmlp._kernels.terms import Kernel, Term
 from hmlp._metric import Metric
@@ -232,7 +233,7 @@ def per_row(values: Any, name: str, Y: Array, *, columns: bool = False) -> Array
 
 
 def own_measure(X: Array, Y: Array, metric: Metric) -> Algebra:
-    measure = gkmm_algebra(X.dtype, Y.dtype, **vars(metric))
+    measure = algebra_of(metric, X.dtype, Y.dtype)
     if measure.is_tuple:
         raise TypeError("kernel is a Metric that gives a tuple; give it an opkernel that returns one number")
     return measure
