@@ -22,7 +22,7 @@ import numpy as np
 from lowered import edge_values
 
 import hmlp
-from hmlp.ops.standins import plain
+from hmlp._reference.meaning import meaning
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 TYPES = [np.bool, *INTEGERS, *[np.float32, np.float64] * 3, np.complex64, np.complex128]
@@ -127,7 +127,7 @@ class Writer:
     def results(self, form, operands):
         """The form's types, found by running it. None if it is ill-typed, and mostly none if it raises."""
         indices = dict.fromkeys("ijp", 1)
-        function = plain(eval(f"lambda {', '.join(operands)}: {form}", self.namespace | indices))
+        function = meaning(eval(f"lambda {', '.join(operands)}: {form}", self.namespace | indices))
         samples = [
             [eval(text, self.namespace), *(cls(x) for cls in classes for x in (1, 2))]
             if text.startswith("(") and text not in ("(scalar)", "(number)")

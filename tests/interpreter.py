@@ -4,11 +4,12 @@ import ctypes
 import itertools
 
 import numpy as np
+import scipy.special
 
+from hmlp._reference.meaning import meaning
 from hmlp.ops import kinds
 from hmlp.ops.algebra import _term, gkmm_algebra
 from hmlp.ops.graph import UFUNCS
-from hmlp.ops.standins import plain, ufunc_named
 from hmlp.ops.trace import INDEX, arity
 
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)
@@ -30,7 +31,7 @@ def evaluate(op, **inputs):
         if name in UFUNCS:
             assert len({x.dtype for x in args}) == 1, name
             undefined = name == "power" and dtype.kind == "i" and args[1] < 0
-            value = dtype.type(0) if undefined else ufunc_named(name)(*args)
+            value = dtype.type(0) if undefined else getattr(np if hasattr(np, name) else scipy.special, name)(*args)
         elif name == "call":
             value, members[at] = _call(op.values[attr[0]], attr[1], args)
         elif name == "load":
@@ -97,7 +98,7 @@ def assert_same(found, expected, context):
 
 def check_op2(op, a_dtype, b_dtype, *, typed=True, values=edges, indices=(0, 1, 5)):
     """op(a, b) or op(a, b, p), traced, does what it does in Python. `typed` if all paths give one type."""
-    count, python = max(arity(op, "op2"), 2), plain(op)
+    count, python = max(arity(op, "op2"), 2), meaning(op)
     forms = [kinds.form([kinds.of_dtype(dtype, "dtype")]) for dtype in (a_dtype, b_dtype)]
     term = outcome(lambda: (_term(op, (("a", forms[0]), ("b", forms[1]), ("p", INDEX))[:count], None, False),))
     with np.errstate(all="ignore"):
