@@ -1,8 +1,10 @@
 """A short run of the fuzzer, and the faults that longer runs found."""
 
 import collections
+import functools
 
 import fuzz
+import fuzz_captured
 import numpy as np
 import pytest
 
@@ -20,6 +22,19 @@ def test_random_ops_agree_with_the_references(first):
 def test_the_fuzzer_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr(hmlp, "gkmm", lambda *args, **ops: hmlp.gkmm_ref(*args[:3], args[3][:, ::-1], **ops))
     assert any(" is np." in (fuzz.run(seed, collections.Counter()) or "") for seed in range(10))
+
+
+def test_the_references_agree_with_python_on_captured_objects(monkeypatch):
+    monkeypatch.setattr(fuzz_captured, "interpreted", lambda op: fuzz_captured.whole(hmlp.gkmm_ref, op))
+    tally = collections.Counter()
+    reports = [fuzz_captured.run(seed, tally) for seed in range(20)]
+    assert not any(reports), "\n\n".join(filter(None, reports))
+    assert fuzz_captured.mostly_values(tally)
+
+
+def test_the_fuzzer_notices_a_stale_captured_value(monkeypatch):
+    monkeypatch.setattr(fuzz_captured, "interpreted", functools.cache(fuzz_captured.interpreted))
+    assert any("n()" in (fuzz_captured.run(seed, collections.Counter()) or "") for seed in range(100))
 
 
 def outer(op, a, b):
