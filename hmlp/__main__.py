@@ -13,8 +13,8 @@ import hmlp
 from hmlp._tune import CLASSES, tune
 from hmlp.gkmx import launch, profile
 from hmlp.gkmx.options import current
+from hmlp.jit.disk import cache_folder
 from hmlp.microkernels.cpu import host
-from hmlp.packing.compiled import cache_folder
 
 __all__: list[str] = []
 

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,15 +11,20 @@ import textwrap
 import threading
 import weakref
 from operator import add
+from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import hmlp
-from hmlp.gkmx import job, progress
+from hmlp.gkmx import job, launch, progress
 from hmlp.gkmx.options import current
+from hmlp.jit import limits
+from hmlp.microkernels import jit
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PRELUDE = """
 import math, multiprocessing, operator, os, sys, threading, time
@@ -48,6 +54,7 @@ def finish(process):
     return output.split()
 
 
+@needs_fork
 @pytest.mark.parametrize("layer", ["omp", "tbb", "workqueue"])
 def test_python_threads_then_fork_and_spawn(tmp_path, layer):
     source = """
@@ -72,6 +79,7 @@ def test_python_threads_then_fork_and_spawn(tmp_path, layer):
     assert output == ["780", layer, "10", "10", "7"]
 
 
+@needs_fork
 def test_fork_while_another_thread_compiles(tmp_path):
     source = """
         def compile_many():
@@ -109,6 +117,124 @@ def test_the_hosts_settings_are_left_alone(tmp_path):
         print(parallel._is_initialized, multiprocessing.get_start_method(allow_none=True))
     """
     assert finish(start(tmp_path, source)) == ["False", "False", "True", "None"]
+
+
+def test_a_progress_bar_leaves_the_start_method_open_and_no_thread_behind(tmp_path):
+    source = """
+        with hmlp.options(progress=True):
+            hmlp.matmul(np.ones((20, 20)), np.ones((20, 20)))
+        print("tqdm" in sys.modules, threading.active_count(), multiprocessing.get_start_method(allow_none=True))
+    """
+    assert finish(start(tmp_path, source)) == ["True", "1", "None"]
+
+
+def test_pytorchs_thread_count_survives_the_first_large_call(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        torch.set_num_threads(1), torch.get_num_threads()
+        check(0)
+        print(torch.get_num_threads())
+    """
+    assert finish(start(tmp_path, source, NUMBA_NUM_THREADS="2")) == ["1"]
+
+
+def test_threadpoolctl_limits_the_default_threads():
+    def threads():
+        return hmlp.explain(hmlp.gkmm, "N", "N", endless(900, 900), endless(900, 900)).threads
+
+    if (before := threads()) == 1:
+        pytest.skip("needs two cores")
+    with threadpool_limits(1):
+        assert threads() == 1
+        with hmlp.options(threads=2):
+            assert threads() == 2
+    assert threads() == before
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files"),
+    [
+        (
+            "0::/slice/job/step",
+            {
+                "slice/cpu.max": "800000 100000",
+                "slice/memory.max": "5000",
+                "slice/job/cpu.max": "250000 100000",
+                "slice/job/memory.max": "7000",
+                "slice/job/step/cpu.max": "max 100000",
+                "slice/job/step/memory.max": "max",
+                "slice/other/cpu.max": "100000 100000",
+            },
+        ),
+        (
+            "4:memory:/job\n3:cpuset:/other\n2:cpu,cpuacct:/job\n0::/",
+            {
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+                "cpu/job/cpu.cfs_quota_us": "150000",
+                "cpu/job/cpu.cfs_period_us": "50000",
+                "memory/job/memory.limit_in_bytes": "5000",
+                "memory/other/memory.limit_in_bytes": "1",
+            },
+        ),
+        ("0::/a/path/outside/the/container", {"cpu.max": "300000 100000", "memory.max": "5000"}),
+    ],
+    ids=["version 2", "version 1", "container"],
+)
+def test_the_tightest_enclosing_control_group_sets_the_limits(tmp_path, monkeypatch, memberships, files):
+    for name, text in {"memberships": memberships, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(limits, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(limits, "_MOUNT", tmp_path)
+    assert (limits.cpu_limit.__wrapped__(), limits.memory_limit.__wrapped__()) == (3, 5000)
+
+
+def test_everything_compiles_while_numbas_jit_is_disabled(tmp_path):
+    source = """
+        print(check(1), hmlp.knn(np.arange(6.0)[:, None] ** 2, k=2)[1][5, 0], numba.njit(check) is check)
+    """
+    environment = {"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert finish(start(tmp_path, source, **environment)) == ["1", "4", "True"]
+
+
+def test_calls_on_the_private_pool_while_python_shuts_down(tmp_path):
+    source = """
+        import atexit
+        def solve():
+            with hmlp.options(threads=2):
+                print(check(1), hmlp.blas.trsm(1.0, 2 * np.eye(256), np.ones((256, 256))).sum(), flush=True)
+        threading.Thread(target=lambda: (threading.main_thread().join(), solve())).start()
+        atexit.register(solve)
+    """
+    assert finish(start(tmp_path, source, NUMBA_THREADING_LAYER="workqueue")) == ["1", "32768.0"] * 2
+
+
+def test_the_caller_does_the_pools_work_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    done = []
+    monkeypatch.setattr(launch, "_idle", [])
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    launch.on_pool(done.append, 3)
+    assert done == [0, 1, 2]
+
+
+def test_the_pool_passes_errors_on_and_keeps_nothing_alive():
+    meeting = threading.Barrier(3, timeout=60)
+
+    def work(worker):
+        meeting.wait()
+        return 1 / (worker - 2)
+
+    with pytest.raises(ZeroDivisionError):
+        launch.on_pool(work, 3)
+    reference = weakref.ref(idle := lambda worker: None)
+    launch.on_pool(idle, 3)
+    del idle
+    assert reference() is None
 
 
 def test_threads_default_to_the_limit_in_the_environment_and_options_stay_on_their_thread(monkeypatch):
@@ -177,6 +303,40 @@ def test_ctrl_c_ends_a_long_call_and_the_next_one_is_right(name):
     np.testing.assert_equal(LONG_CALLS[name](5), before)
 
 
+def test_ctrl_c_in_a_compilers_finaliser_arrives_and_leaves_no_lock_held(monkeypatch):
+    def product():
+        return hmlp.gkmm("N", "N", np.ones((2, 2)), np.ones((2, 2)), op2=lambda a, b: abs(a - 3 * b) * a)[0, 0]
+
+    product()
+    job.compiled.cache_clear()
+    results, dispose = [], llvm.ModuleRef._dispose
+    other = threading.Thread(target=lambda: (job.compiled.cache_clear(), results.append(product())), daemon=True)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llvm.ModuleRef, "_dispose", lambda self: (signal.raise_signal(signal.SIGINT), dispose(self)))
+            product()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    other.start()
+    other.join(120)
+    assert results == [4]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs sigaction")
+def test_compiling_keeps_a_c_librarys_handler_of_ctrl_c(tmp_path):
+    source = """
+        import faulthandler, signal
+        signal.signal(signal.SIGINT, lambda *_: print("python"))
+        faulthandler.register(signal.SIGINT, sys.stdout, all_threads=False, chain=True)
+        check(0)
+        signal.raise_signal(signal.SIGINT)
+    """
+    output = finish(start(tmp_path, source))
+    assert (output[0], output[-1]) == ("Stack", "python")
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_returning_to_python_after_every_step_changes_nothing(monkeypatch, threads):
     X = np.random.default_rng(0).random((90, 40), dtype="f4")
@@ -186,10 +346,10 @@ def test_returning_to_python_after_every_step_changes_nothing(monkeypatch, threa
             sums = hmlp.gkrm("N", "T", X, X, opkernel=lambda v: math.exp(-v))
             return hmlp.matmul(X, X.T), sums, hmlp.knn(X, k=3), hmlp.radius_neighbors(X, radius=2.4).toarray()
 
-    whole, launches, launch = results(), [], job.launch
+    whole, launches = results(), []
     monkeypatch.setattr(job, "FIRST_BUDGET", 1)
     monkeypatch.setattr(job, "SLICE_SECONDS", 0)
-    monkeypatch.setattr(job, "launch", lambda *args: (launches.append(1), launch(*args)))
+    monkeypatch.setattr(job, "launch", lambda *args: (launches.append(1), launch.launch(*args)))
     np.testing.assert_equal(results(), whole)
     assert len(launches) > 100
 
@@ -221,9 +381,11 @@ def test_machine_code_is_freed_when_its_kernel_leaves_the_cache(monkeypatch):
     ones = np.ones((2, 2))
     assert hmlp.gkmm("N", "N", ones, ones, op2=add)[0, 0] == 4
     assert made[0]() is not None and job.compiled.cache_info().maxsize
+    engine = jit._engines[made[0]]
     job.compiled.cache_clear()
     assert made[0]() is None
     assert hmlp.gkmm("N", "N", ones, ones, op2=add)[0, 0] == 4
+    assert engine.closed
 
 
 def test_the_disk_cache_under_a_cold_crowd_and_after_damage(tmp_path):
@@ -253,15 +415,55 @@ def test_a_cache_folder_that_cannot_be_made(tmp_path):
     assert finish(start(tmp_path, "print(check(1))", NUMBA_CACHE_DIR=str(tmp_path / "file" / "below"))) == ["1"]
 
 
-def test_editing_a_callee_in_another_module_makes_the_cache_stale(tmp_path):
+CALLEE = """
+import collections
+from numba.extending import intrinsic
+from hmlp.packing.compiled import internal
+VALUE = {0}
+Record = collections.namedtuple("Record", "field")
+record = Record({1})
+@internal
+def function(default={2}):
+    return {3} + default
+def constant(number):
+    @intrinsic
+    def emit(typer):
+        from numba import int64
+        return int64(), lambda context, *_: context.get_constant(int64, number)
+    return emit
+emitted = constant({4})
+"""
+
+
+def test_any_change_to_a_callee_in_another_module_makes_the_cache_stale(tmp_path):
     source = f"""
+        import importlib, pathlib
+        sys.dont_write_bytecode = True
         hmlp.__path__.append({str(tmp_path)!r})
-        from hmlp.caller import caller
-        print(caller())
+        from hmlp import callee, caller
+        for changed in range(6):
+            text = {CALLEE!r}.format(*(1 + (n < changed) for n in range(5)))
+            pathlib.Path(callee.__file__).write_text(text)
+            importlib.reload(callee), importlib.reload(caller)
+            print(caller.total())
     """
+    (tmp_path / "callee.py").touch()
     (tmp_path / "caller.py").write_text(
-        "from hmlp import callee\nfrom hmlp.packing.compiled import cached\n@cached\ndef caller(): return callee.VALUE"
+        "from hmlp import callee\nfrom hmlp.packing.compiled import cached\n@cached\n"
+        "def total(): return callee.VALUE + callee.record.field + callee.function() + callee.emitted()"
     )
-    for value in ("1", "22"):
-        (tmp_path / "callee.py").write_text(f"VALUE = {value}")
-        assert finish(start(tmp_path, source, NUMBA_CACHE_DIR=str(tmp_path))) == [value]
+    assert finish(start(tmp_path, source, NUMBA_CACHE_DIR=str(tmp_path))) == ["5", "6", "7", "8", "9", "10"]
+
+
+def test_an_upgrade_between_import_and_the_first_call_leaves_no_stale_code(tmp_path):
+    shutil.copytree(Path(hmlp.__file__).parent, tmp_path / "hmlp", ignore=shutil.ignore_patterns("__pycache__"))
+    (table,) = [file for file in tmp_path.rglob("*.py") if b"\nSHARED_WORDS = " in file.read_bytes()]
+    upgraded = table.read_bytes().replace(b"\nSHARED_WORDS = ", b"\nSHARED_WORDS = 1 + ")
+    source = f"""
+        import pathlib
+        assert hmlp.__file__.startswith({str(tmp_path)!r})
+        pathlib.Path({str(table)!r}).write_bytes({upgraded!r})
+        print(*np.unique(hmlp.matmul(np.ones((40, 40)), np.ones((40, 40)))))
+    """
+    for _ in range(2):
+        assert finish(start(tmp_path, source, NUMBA_CACHE_DIR=str(tmp_path / "cache"))) == ["40.0"]

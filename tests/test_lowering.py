@@ -202,6 +202,7 @@ def fenced(array, at_end):
     return copy
 
 
+@pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
 @pytest.mark.parametrize("dtype", ["?", "i2", "f4", "c16"])
 @pytest.mark.parametrize("index", ["consecutive", "shifted", "reversed", "data", "uniform"])
 def test_loads_touch_only_guarded_live_elements(dtype, index):

@@ -20,17 +20,20 @@ def by_name(paths):
     return [pytest.param(path, id=path.name) for path in paths]
 
 
-@pytest.mark.parametrize("page", by_name(page for page in PAGES if "```python\n" in page.read_text()))
+@pytest.mark.parametrize("page", by_name(page for page in PAGES if "```python\n" in page.read_text("utf-8")))
 def test_code_in_page(page, tmp_path, monkeypatch):
     """A block that needs a GPU or a cluster is marked ```python notest."""
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)))
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    script.write_text("\n".join(blocks), "utf-8")
     runpy.run_path(str(script), run_name="__main__")
 
 
 def test_links_between_pages():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)[#)]", page.read_text())]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)[#)]", page.read_text("utf-8"))
+    ]
     assert [link for page, link in links if not (page.parent / link).exists()] == []
     assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page == PAGES[0]}
 
@@ -39,7 +42,7 @@ def test_docstrings():
     modules = [hmlp, *map(importlib.import_module, MODULES)]
     results = [doctest.testmod(module, optionflags=doctest.ELLIPSIS) for module in modules]
     assert sum(result.failed for result in results) == 0
-    written = sum(Path(module.__file__).read_text().count(">>> ") for module in modules)
+    written = sum(Path(module.__file__).read_text("utf-8").count(">>> ") for module in modules)
     assert sum(result.attempted for result in results) == written
 
 

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
-from numba.np.ufunc import parallel
+from threadpoolctl import ThreadpoolController
 
-from hmlp.gkmx.options import MAX_THREADS
+from hmlp.jit.internals import compiling, threads_have_started
 from hmlp.packing import raw
 from hmlp.packing.compiled import cached
 
 # Threads that ran before this import may be those of a parent process.
-_may_be_forked = parallel._is_initialized
+_may_be_forked = threads_have_started()
+# The inboxes of the pool's idle threads. `concurrent.futures` would refuse work once the main thread has ended.
+_idle: list[SimpleQueue] = []
 
 
 def _fan_out(entry: int, job: int, workers: int) -> None:
@@ -38,38 +41,69 @@ def layer() -> str:
     """Starts the threads that large calls use, and gives their name."""
     if _may_be_forked or multiprocessing.parent_process() is not None:
         return "pool"
-    with global_compiler_lock:  # Held across a fork.
+    # Starting them resets the thread count of an OpenMP that PyTorch may share, and fixes the start method.
+    with compiling(), ThreadpoolController().select(internal_api="openmp").limit():
         method = multiprocessing.get_start_method(allow_none=True)
         numba.get_num_threads()
-        multiprocessing.set_start_method(method, force=True)  # Numba has just fixed it, as a side effect.
+        multiprocessing.set_start_method(method, force=True)
     return "pool" if numba.threading_layer() == "workqueue" else numba.threading_layer()
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="hmlp")
 
 
 def _after_fork() -> None:
     global _may_be_forked
     _may_be_forked = True
     layer.cache_clear()
-    _pool.cache_clear()
+    _idle.clear()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def on_pool(work: Callable[[int], Any], workers: int) -> None:
-    """Calls work(0), ..., work(workers - 1) side by side. It should release the GIL."""
-    futures = [_pool().submit(work, worker) for worker in range(1, workers)]
+def _serve(inbox: SimpleQueue) -> None:
+    while True:
+        work, worker, replies = inbox.get()
+        failure = None
+        try:
+            work(worker)
+        except BaseException as error:
+            failure = error
+        del work  # An idle thread must not keep the call's arrays alive.
+        _idle.append(inbox)
+        replies.put(failure)
+        del failure, replies
+
+
+def _take_thread() -> SimpleQueue | None:
+    """The inbox of an idle or a new thread, or None if Python can run no more threads."""
+    if sys.is_finalizing():
+        return None
     try:
-        work(0)
+        return _idle.pop()
+    except IndexError:
+        inbox: SimpleQueue = SimpleQueue()
+    try:
+        threading.Thread(target=_serve, args=(inbox,), name="hmlp", daemon=True).start()
+    except RuntimeError:
+        return None
+    return inbox
+
+
+def on_pool(work: Callable[[int], Any], workers: int) -> None:
+    """Calls work(0), ..., work(workers - 1), side by side if threads can be had. It should release the GIL."""
+    replies: SimpleQueue = SimpleQueue()
+    sent = 0
+    while sent < workers - 1 and (inbox := _take_thread()):
+        inbox.put((work, workers - 1 - sent, replies))
+        sent += 1
+    try:
+        for worker in range(workers - sent):
+            work(worker)
     finally:
-        wait(futures)
-    for future in futures:
-        future.result()
+        failures = [replies.get() for _ in range(sent)]
+    for failure in failures:
+        if failure is not None:
+            raise failure
 
 
 def launch(nest: Any, job: int, workers: int, owner: object) -> None:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import cache
 from numbers import Integral
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
-from numba.np.ufunc import parallel
+import threadpoolctl
+
+from hmlp.jit.internals import numba_threads
+from hmlp.jit.limits import cpu_limit
 
 MAX_THREADS = 1024
 
@@ -71,22 +71,29 @@ class Blocking:
                 raise ValueError(f"{block} must be a multiple of {tile}, got {block}={whole} and {tile}={part}")
 
 
-@cache
-def _cpu_quota() -> int:
-    """The cores that this process's Linux control group may keep busy."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = (int(n) for name in files for n in Path("/sys/fs/cgroup", name).read_text().split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return MAX_THREADS
+class _ThreadLimit(threadpoolctl.LibController):
+    """Puts hmlp under `threadpoolctl.threadpool_limits`, whichever threads it uses and before they start."""
+
+    user_api, internal_api = "openmp", "hmlp"
+    filename_prefixes = ("libllvmlite", "llvmlite")  # threadpoolctl finds a pool by a library that it has loaded.
+    threads = numba.config.NUMBA_NUM_THREADS
+
+    def get_num_threads(self) -> int:
+        return _ThreadLimit.threads
+
+    def set_num_threads(self, num_threads: int) -> None:
+        _ThreadLimit.threads = max(1, num_threads)
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_ThreadLimit)
 
 
 def default_threads() -> int:
-    # Asking Numba would start its threading layer, which a host may not want.
-    count = numba.get_num_threads() if parallel._is_initialized else numba.config.NUMBA_NUM_THREADS
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(count, _cpu_quota(), (limit.isdecimal() and int(limit)) or MAX_THREADS)
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(numba_threads(), _ThreadLimit.threads, cpu_limit(), (asked.isdecimal() and int(asked)) or MAX_THREADS)
 
 
 class Options(NamedTuple):
@@ -126,8 +133,8 @@ def options(*, threads: int | None = None, blocking: Blocking | None = None, pro
     Parameters
     ----------
     threads : int, optional
-        The most threads that a call uses. By default Numba's count, held to ``OMP_NUM_THREADS`` and the
-        CPU quota. Results do not depend on it.
+        The most threads that a call uses. By default Numba's count, held to ``OMP_NUM_THREADS``,
+        ``threadpoolctl``'s limit and the CPU quota. Results do not depend on it.
     blocking : Blocking, optional
         Tile and block sizes.
     progress : bool, optional

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from functools import cache
 from typing import Any
 
 from hmlp.gkmx.options import current
@@ -17,6 +18,19 @@ class _Local(threading.local):
 
 
 _local = _Local()
+
+
+@cache
+def _tqdm() -> Any:
+    """tqdm without its monitor thread, or its lock between processes, which would fix the start method."""
+    from tqdm.auto import tqdm
+    from tqdm.std import TqdmDefaultWriteLock
+
+    class LocalBar(tqdm):
+        monitor_interval = 0
+
+    LocalBar.set_lock(TqdmDefaultWriteLock.th_lock)
+    return LocalBar
 
 
 class Bar:
@@ -53,10 +67,8 @@ class Bar:
         if self._shown is not None:
             self._shown.update(work)
         elif self._is_wanted():
-            from tqdm.auto import tqdm
-
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-            self._shown = tqdm(total=self._total, initial=self._done, desc="hmlp", bar_format=layout)
+            self._shown = _tqdm()(total=self._total, initial=self._done, desc="hmlp", bar_format=layout, miniters=0)
 
 
 tracking = Bar

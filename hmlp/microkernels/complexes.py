@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from hmlp.microkernels import angles, elementary, exponentials, floats
 from hmlp.microkernels.floats import copysign, fabs, isfinite, isinf, isnan
 from hmlp.microkernels.ir import F64, I32, Value, Variable
-from hmlp.microkernels.lanes import Planes, c_function, each_lane, patched
+from hmlp.microkernels.lanes import Planes, complex_function, each_lane, patched
 
 
 def _select(condition: Value, yes: Sequence[Value | float], no: Planes) -> Planes:
@@ -59,14 +61,14 @@ def _sign(z: Planes) -> Planes:
     return _select(real & imaginary, (math.nan, math.nan), result)
 
 
-def _scalar(name: str) -> Callable[[Planes], Planes]:
-    return lambda z: each_lane(c_function(name, 2), *z)
+def _scalar(ufunc: np.ufunc) -> Callable[[Planes], Planes]:
+    return lambda z: each_lane(complex_function(ufunc), *z)
 
 
 def _exp(z: Planes) -> Planes:
     size, (sine, cosine) = exponentials.close_exp(z[0]), angles.sin_and_cos(z[1])
     usual = isfinite(size) & isfinite(z[1]) & ~angles.is_far(z[1])
-    return patched((size * cosine, size * sine), ~usual, c_function("cexp", 2), *z)
+    return patched((size * cosine, size * sine), ~usual, complex_function(np.exp), *z)
 
 
 def _sqrt(z: Planes) -> Planes:
@@ -76,7 +78,7 @@ def _sqrt(z: Planes) -> Planes:
     small = _is_zero(z).select(0, fabs(y) / (large + large))
     real, imaginary = (part.cast(z[0].dtype) for part in _select(x < 0, (small, large), (large, small)))
     usual = _is_zero(z) | ((square > 2.0**-960) & isfinite(square))
-    return patched((real, copysign(imaginary, z[1])), ~usual, c_function("csqrt", 2), *z)
+    return patched((real, copysign(imaginary, z[1])), ~usual, complex_function(np.sqrt), *z)
 
 
 def _power(z: Planes, w: Planes) -> Planes:
@@ -108,7 +110,7 @@ def _scalar_power(*parts: Value) -> Planes:
                 power = _select(w[0].eq(exponent), direct, power)
             put(result, power)
         else:
-            put(result, c_function("cpow", 2)(*parts))
+            put(result, complex_function(np.power)(*parts))
     of_zero = (w[0] > 0).select(one[1], math.nan)
     return _select(_is_zero(w), one, _select(_is_zero(z), (of_zero, of_zero), get(result)))
 
@@ -156,10 +158,10 @@ _FUNCTIONS: dict[str, Callable[..., Planes]] = {
     "exp": _exp,
     "exp2": lambda z: _exp(_scaled(z, math.log(2))),
     "expm1": _expm1,
-    "log2": lambda z: _scaled(_scalar("clog")(z), math.log2(math.e)),
-    "log10": lambda z: _scaled(_scalar("clog")(z), math.log10(math.e)),
+    "log2": lambda z: _scaled(_scalar(np.log)(z), math.log2(math.e)),
+    "log10": lambda z: _scaled(_scalar(np.log)(z), math.log10(math.e)),
     "log1p": _log1p,
-    **{name: _scalar("c" + name.replace("arc", "a")) for name in _SCALAR},
+    **{name: _scalar(getattr(np, name)) for name in _SCALAR},
 }
 
 _COSTS = {

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import weakref
 from functools import cache
 
 import llvmlite.binding as llvm
-from llvmlite.binding.newpassmanagers import NewPassManager
-from numba.core.compiler_lock import global_compiler_lock
 
+from hmlp.jit.internals import compiling, dispose_passes
 from hmlp.microkernels.cpu import Target
 from hmlp.microkernels.ir import Function
 
-if hasattr(os, "register_at_fork"):
-    # A child forked during another thread's compile would inherit LLVM half-way through a change.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+# The engine that holds each `Compiled`'s code. The next compile frees those whose owner has gone: a finaliser could
+# run at any moment, and would swallow a Ctrl-C.
+_engines: dict[weakref.ref[Compiled], llvm.ExecutionEngine] = {}
 
 
 @cache
@@ -49,8 +42,7 @@ def _optimized(function: Function, machine: llvm.TargetMachine) -> llvm.ModuleRe
     passes = llvm.create_pass_builder(machine, tuning)
     manager = passes.getModulePassManager()
     manager.run(module, passes)
-    NewPassManager._dispose(manager)  # llvmlite inherits this too late to call it, and so leaks the passes.
-    manager.detach()
+    dispose_passes(manager)
     return module
 
 
@@ -65,33 +57,37 @@ def _suits_near_code(target: Target) -> bool:
     return target.triple.startswith("x86_64") and "linux" in target.triple
 
 
-@global_compiler_lock
+@compiling()
 def assembly(function: Function, target: Target) -> str:
     machine = _machine(target, _suits_near_code(target))
     return machine.emit_assembly(_optimized(function, machine))
 
 
-@global_compiler_lock
-def _load(function: Function, target: Target) -> tuple[llvm.ExecutionEngine, int]:
+def _load(function: Function, target: Target) -> llvm.ExecutionEngine:
     is_near = _suits_near_code(target)
     machine = _machine(target, is_near)
     code = machine.emit_object(_optimized(function, machine))
-    if code.startswith(b"\x7fELF") and (needed := _outside_symbols(code, function)):
-        if missing := [name for name in needed if not hasattr(ctypes.CDLL(None), name)]:
-            raise RuntimeError(f"the generated code needs {missing}, which this process does not have")
+    needed = _outside_symbols(code, function) if code.startswith(b"\x7fELF") else set()
+    if needed and is_near:
         machine = _machine(target, False)
         code = machine.emit_object(_optimized(function, machine))
     # An engine owns its machine. llvmlite's memory manager keeps code and constants near each other.
     empty = llvm.parse_assembly("", llvm.create_context())
     engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=is_near or None)
+    # LLVM would abort. It sees the process's symbols once an engine exists.
+    if missing := [name for name in needed if not llvm.address_of_symbol(name)]:
+        raise RuntimeError(f"the generated code needs {missing}, which this process does not have")
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine, engine.get_function_address(function.name)
+    return engine
 
 
 class Compiled:
     """Machine code at `address`, which stays valid for as long as this object lives."""
 
+    @compiling()
     def __init__(self, function: Function, target: Target) -> None:
-        engine, self.address = _load(function, target)
-        weakref.finalize(self, global_compiler_lock(engine.close)).atexit = False
+        for owner in [owner for owner in _engines if owner() is None]:
+            _engines.pop(owner).close()
+        engine = _engines[weakref.ref(self)] = _load(function, target)
+        self.address = engine.get_function_address(function.name)

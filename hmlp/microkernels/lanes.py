@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
-from hmlp.microkernels.ir import F64, POINTER, Value, Variable
+from hmlp.microkernels.ir import F64, I64, Value, Variable
 
 Planes = tuple[Value, ...]  # A real value is one plane; a complex value is (real, imaginary).
 
@@ -56,22 +57,53 @@ def patched(usual: Planes, unusual: Value, body: Callable[..., Sequence[Value]],
 @cache
 def _address(name: str) -> int:
     """Where this process has a function of the C library. Python itself links the maths library."""
-    return ctypes.c_void_p.from_buffer(getattr(ctypes.CDLL(None), name)).value or 0
+    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    return ctypes.c_void_p.from_buffer(library[name]).value or 0
 
 
-def c_function(name: str, results: int = 1) -> Callable[..., Planes]:
+def c_function(name: str) -> Callable[..., Planes]:
     """Writes calls, on float scalars, of the C library's double-precision function.
 
-    The call goes to an address, so the JIT has no symbol to resolve. On x86-64 and AArch64 a
-    `double complex` travels as two doubles do, and comes back as `results` = 2.
+    The call goes to an address, so the JIT has no symbol to resolve.
     """
 
     def call(*args: Value) -> Planes:
-        code, dtype = args[0].code, args[0].dtype
         target = f"inttoptr (i64 {_address(name)} to ptr)({', '.join(str(x.cast(F64)) for x in args)})"
-        if results == 1:
-            return (code.emit(F64, 1, f"call double {target}").cast(dtype),)
-        pair = code.emit(POINTER, 1, f"call {{double, double}} {target}").ref
-        return tuple(code.emit(F64, 1, f"extractvalue {{double, double}} {pair}, {n}").cast(dtype) for n in (0, 1))
+        return (args[0].code.emit(F64, 1, f"call double {target}").cast(args[0].dtype),)
+
+    return call
+
+
+class _Ufunc(ctypes.Structure):
+    """The first fields of `PyUFuncObject`, in NumPy's C API."""
+
+    _fields_ = [
+        ("python_header", ctypes.c_byte * object.__basicsize__),
+        *[(name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")],
+        *[(name, ctypes.POINTER(ctypes.c_uint64)) for name in ("functions", "data")],
+    ]
+
+
+def complex_function(ufunc: np.ufunc) -> Callable[..., Planes]:
+    """Writes calls, on the scalar planes of complex arguments, of the ufunc's complex128 loop.
+
+    The loop takes pointers on every platform, whereas Windows and Unix pass a C `double complex` differently.
+    """
+    fields, number = _Ufunc.from_address(id(ufunc)), ufunc.types.index("D" * ufunc.nin + "->D")
+    loop, data = (f"inttoptr (i64 {addresses[number]} to ptr)" for addresses in (fields.functions, fields.data))
+
+    def call(*planes: Value) -> Planes:
+        code, operands = planes[0].code, ufunc.nargs
+        numbers = code.buffer(16 * operands)  # The arguments, then the result.
+        pointers, steps, length = code.buffer(8 * operands), code.buffer(8 * operands), code.buffer(8)
+        for n, plane in enumerate(planes):
+            (numbers + 8 * n).store(plane.cast(F64))
+        for n in range(operands):
+            (pointers + 8 * n).store(numbers + 16 * n)
+        steps.store(code.constant(16, I64, operands))
+        length.store(code.constant(1, I64))
+        code.line(f"call void {loop}({pointers}, {length}, {steps}, ptr {data})")
+        result = numbers + 16 * ufunc.nin
+        return result.load(F64).cast(planes[0].dtype), (result + 8).load(F64).cast(planes[0].dtype)
 
     return call

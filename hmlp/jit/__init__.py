@@ -1,0 +1,1 @@
+"""What compiled code needs from this process and this machine."""
