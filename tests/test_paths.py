@@ -1,5 +1,7 @@
 """`shortest_paths` against the textbook loop. SciPy misreads zero weights, so it judges positive ones only."""
 
+import itertools
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ from scipy.sparse.csgraph import NegativeCycleError, floyd_warshall
 from hmlp import shortest_paths
 from hmlp._semirings import paths
 
+pytestmark = pytest.mark.filterwarnings("ignore:W has zeros")
 inf = np.inf
 tiny_blocks = mock.patch.object(paths, "BLOCKS", (7, 3))
 many = settings(max_examples=100, deadline=None, derandomize=True)
@@ -126,6 +129,91 @@ def test_stored_entries_are_the_edges(kind):
     assert_array_equal(shortest_paths(W), [[0, 0, 3], [inf, 0, 3], [inf, inf, 0]], strict=True)
     assert_array_equal(shortest_paths(W, directed=False), [[0, 0, 3], [0, 0, 3], [3, 3, 0]])
     assert W.nnz == stored
+
+
+PATH = np.diag([5.0, 5, 5], 1)
+
+
+@pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil", "dok", "dia", (1, 1), (2, 2), (4, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("kind", [sparse.coo_array, sparse.coo_matrix])
+def test_padding_is_no_edge(kind, form):
+    def converted(W):
+        return kind(W).asformat(form) if isinstance(form, str) else kind(W).tobsr(form)
+
+    W = PATH + np.diag([9.0, 0], -2)
+    assert_array_equal(shortest_paths(converted(W)), textbook(np.where(W == 0, inf, W)))
+    assert shortest_paths(converted(PATH > 0))[0].tolist() == [0, 1, 2, 3]
+    assert_array_equal(shortest_paths(converted(0 * PATH)), np.where(np.eye(4), 0, inf))
+    zero_edge = sparse.coo_array(([0.0], ([0], [1])), shape=(4, 4))
+    assert shortest_paths(converted(zero_edge))[0, 1] == (inf if form in ("dia", (2, 2), (4, 1), (1, 2)) else 0)
+
+
+def test_a_bool_matrix_says_which_edges_there_are():
+    stored_false = sparse.coo_array(([True] * 4 + [False], ([0, 0, 1, 2, 0], [1, 1, 2, 3, 3])), shape=(4, 4))
+    for W in (PATH > 0, (PATH > 0).tolist(), stored_false):
+        D, P = shortest_paths(W, return_predecessors=True)
+        assert D[0].tolist() == [0, 1, 2, 3] and D[3, 0] == inf and P[0, 3] == 2
+        assert shortest_paths(W, directed=False)[3, 0] == 3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u8"])
+def test_zeros_that_may_mean_no_edge_warn(dtype):
+    with pytest.warns(UserWarning, match=r"W has zeros.*np\.inf") as caught:
+        assert not shortest_paths(PATH.astype(dtype)).any()
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        shortest_paths((1 - np.eye(4)).astype(dtype))
+        shortest_paths(PATH + np.diag([inf] * 4))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights"),
+    [(dtype, [np.iinfo(dtype).max] * 2) for dtype in "i1 u1 i2 u2 i4 u4 i8 u8".split()]
+    + [("i1", [-100, -100]), ("i8", [2**60 + 1, -(2**60)]), ("f4", [2**24, 1, 1]), ("f8", [5, -5])],
+)
+def test_duplicates_add_up_without_wrapping(dtype, weights):
+    data, ones = np.array(weights, dtype), np.ones(len(weights), int)
+    starts = [0, len(data), len(data)]
+    blocks = data[:, None, None] * np.array([[0, 1], [0, 0]], dtype)
+    for W in (
+        sparse.coo_array((data, (0 * ones, ones)), shape=(2, 2)),
+        sparse.csr_array((data, ones, starts), shape=(2, 2)),
+        sparse.bsr_array((blocks, 0 * ones, starts[:2]), shape=(2, 2)),
+    ):
+        assert shortest_paths(W).tolist() == [[0, float(sum(weights))], [inf, 0]]
+
+
+def ring(weights, dtype="f8"):
+    return np.roll(np.where(np.eye(len(weights)), weights, inf), 1, axis=1).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_rounding_alone_makes_no_negative_cycle(dtype):
+    for weights in set(itertools.permutations([0.1, 0.1, 0.2, -0.4])):
+        W = ring(weights, dtype)
+        D, P = shortest_paths(W, return_predecessors=True)
+        assert D.dtype == dtype and not D.diagonal().any()
+        assert_allclose(D[0, 1:], np.cumsum(weights[:3]), atol=4 * np.finfo(dtype).eps)
+        assert P[0].tolist() == [-9999, 0, 1, 2]
+        with pytest.raises(NegativeCycleError):
+            shortest_paths(np.where(W < 0, W * (1 + 8 * np.finfo(dtype).eps), W))
+
+
+@many
+@given(seeds, st.integers(2, 15), st.sampled_from(["f4", "f8"]))
+def test_a_long_ring_of_weight_zero(seed, half, dtype):
+    rng = np.random.default_rng(seed)
+    rises = (rng.random(half) * 10.0 ** rng.integers(-3, 1, half)).astype(dtype)
+    weights, order = rng.permutation([*rises, *-rises]), rng.permutation(2 * half)
+    heights = np.cumsum([0, *weights[:-1]], dtype=float)[order]
+    W = ring(weights, dtype)[order][:, order]
+    with tiny_blocks:
+        D, P = shortest_paths(W, return_predecessors=True)
+        assert_allclose(D, heights - heights[:, None], atol=100 * np.finfo(dtype).eps)
+        assert_array_equal(P, np.where(np.eye(len(W)), -9999, W.argmin(axis=0)))
+        W[0] -= 1000 * np.finfo(dtype).eps
+        with pytest.raises(NegativeCycleError):
+            shortest_paths(W)
 
 
 def test_errors():
