@@ -446,6 +446,72 @@ def test_other_libraries_arrays_are_used_in_place():
         hmlp.matmul(A.clone().requires_grad_(), A)
 
 
+def test_the_references_read_captured_device_arrays():
+    w = cp.asarray([2, 3], "f4")
+    got = gkmm_ref(opN, opN, np.ones((1, 1), "f4"), np.ones((1, 2), "f4"), opkernel=lambda v, i, j: v * w[j])
+    assert_array_equal(got, np.float32([[2, 3]]), strict=True)
+
+
+SIDE = 6000  # Large enough that the kernel is still running when the host goes on.
+WRITES_OUT = {
+    "gkmm": lambda A, out: gkmm(opN, opN, A, A, out=out),
+    "CuPy operands": lambda A, out: gkmm(opN, opN, *[cp.ones((SIDE, SIDE), "f4")] * 2, out=out),
+    "list": lambda A, out: gkmm(opN, opN, [A], [A], out=[out]),
+    "matmul": lambda A, out: hmlp.matmul(A, A, out=out),
+    "cdist": lambda A, out: hmlp.cdist(A, 2 * A, "cityblock", out=out),
+}
+
+
+@pytest.fixture(params=["PyTorch's", "CuPy's", "neither"])
+def torch(request):
+    """PyTorch, while one library or neither is on a stream that does not wait for the default one."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch was built without CUDA")
+    streams = {"PyTorch's": torch.cuda.stream(torch.cuda.Stream()), "CuPy's": cp.cuda.Stream(non_blocking=True)}
+    with streams.get(request.param, cp.cuda.Stream.null):
+        yield torch
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("name", WRITES_OUT)
+def test_a_tensor_holds_the_result_on_any_stream(torch, name):
+    A = torch.ones(SIDE, SIDE, device="cuda")
+    for _ in range(3):
+        out = torch.zeros_like(A)
+        WRITES_OUT[name](A, out)
+        assert out.min().item() == SIDE
+
+
+@pytest.mark.parametrize("fate", ["freed", "overwritten"])
+def test_a_tensor_is_not_reused_while_the_kernel_reads_it(torch, fate):
+    for _ in range(3):
+        A = torch.ones(SIDE, SIDE, device="cuda")
+        result = gkmm(opN, opN, A, A)
+        if fate == "freed":
+            del A
+            A = torch.empty(SIDE, SIDE, device="cuda")
+        A.zero_()
+        assert result.min().item() == SIDE
+
+
+def test_borrowed_arrays_are_used_in_place_and_given_back(torch):
+    whole = torch.zeros(4, 6, device="cuda")
+    before = torch.cuda.memory_allocated()
+    gkmm(opN, opN, torch.ones(2, 0, device="cuda"), torch.ones(0, 4, device="cuda"), init_v=7, out=whole.T[1::3])
+    assert whole.tolist() == [[0, 7, 0, 0, 7, 0]] * 4
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_tensor_with_the_negative_bit_is_refused(torch):
+    x = torch.full((2, 2), 1j, device="cuda").conj().imag
+    ones = cp.ones((2, 2), "f4")
+    for arguments in ({"A": x}, {"out": x}, {"opkernel": lambda v, i, j: v * x[i, j]}):
+        with pytest.raises(TypeError, match="negative bit.*resolve_neg"):
+            gkmm(opN, opN, **{"A": ones, "B": ones} | arguments)
+    same(gkmm(opN, opN, x.resolve_neg(), ones), np.full((2, 2), -2, "f4"))
+
+
 @pytest.mark.parametrize("name", ["matmul", "cdist", "kernel_matrix", "kernel_sum"])
 def test_operands_on_different_devices_are_refused(name):
     function, host = getattr(hmlp, name), numbers(4, 4)

@@ -11,7 +11,7 @@ from hmlp.gkmx.problem import Array, Problem
 
 
 def run(problem: Problem) -> None:
-    """Queues the work on CuPy's current stream, and waits for it only if an op might raise.
+    """Queues the work on CuPy's current stream, and waits only if an op might raise or an array is borrowed.
 
     Operands, `start` and outputs are CuPy arrays. Captured arrays and weights may be NumPy's too.
     """
@@ -59,6 +59,7 @@ def _launch(plan: Plan, gpu: int) -> None:
     device.launch(module, "product", blocks, tiling.threads, shared, cells)
     if work.total_bytes and split_n > 1:
         device.launch(module, "conclude", parts(rows, tiling.threads), tiling.threads, 0, cells)
+    device.wait_if_borrowing()
     if fault is not None and (number := fault.item()) < len(errors):
         raise errors[number]()
 
