@@ -1,11 +1,13 @@
 """hmlp.distributed against the local functions, on a cluster of two worker processes."""
 
 import gc
+import importlib
 import math
 import os
 import signal
-import threading
+import sys
 import time
+import warnings
 
 import cloudpickle
 import dask
@@ -19,7 +21,7 @@ from hypothesis import strategies as st
 import hmlp
 from hmlp import Metric, add, distributed, opC, opN, opT
 from hmlp.distributed._arrays import choose_chunks
-from hmlp.distributed._tasks import Tasks
+from hmlp.distributed._tasks import Parcel, Tasks
 from hmlp.microkernels.jit import Compiled
 
 SCALE = 1.0
@@ -250,6 +252,193 @@ def test_ops_keep_the_values_that_they_had_when_the_graph_was_built(client, monk
     np.testing.assert_array_equal(result.compute(), 3 * A @ A + 1)
 
 
+OPS = """
+import collections, threading
+
+GAIN, LOCK = 1.0, threading.Lock()
+Limits = collections.namedtuple("Limits", "low high")
+
+class TooLarge(ValueError):
+    def gain(self):
+        return GAIN
+
+def vector(v, lock=LOCK):
+    if v > 100:
+        raise TooLarge("too large")
+    return GAIN * v
+
+def halvings(v):
+    return 0 if v <= 0 else 1 + halvings(v // 2)
+
+def scalar(v):
+    return GAIN * v + halvings(v) - 1
+
+class Vector:
+    def __call__(self, v):
+        return vector(v)
+
+class Scalar:
+    unit = 1.0
+
+    def __init__(self):
+        self.lock, self.limits, self.settings, self.label = LOCK, Limits(0, 100), {"g": 1.0, "lock": LOCK}, "large"
+
+    def __call__(self, v):
+        if v > self.limits.high:
+            raise TooLarge("too " + self.label)
+        return GAIN * v * Scalar.unit * self.settings["g"] + halvings(v) - 1
+"""
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """The ops in a module that the workers cannot import."""
+    (tmp_path / "users_ops.py").write_text(OPS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("users_ops")
+    del sys.modules["users_ops"]
+
+
+def every_function(opkernel, x=1.0):
+    """Lazy results that each hold opkernel(x * x) alone."""
+    x, metric = lazy(np.full((1, 1), x), 1), Metric(lambda x, y: x * y, opkernel=opkernel)
+    with warnings.catch_warnings(action="ignore", category=hmlp.PerformanceWarning):
+        products = [function(opN, opT, x, x, opkernel=opkernel) for function in (distributed.gkmm, distributed.gkrm)]
+        distances = distributed.cdist(x, x, metric), distributed.knn(x, x, 1, metric)[0]
+        return [*products, *distances, distributed.kernel_sum(x, kernel=metric)]
+
+
+def op_of(namespace, name):
+    return namespace[name]() if name.istitle() else namespace[name]
+
+
+@pytest.mark.parametrize("name", ["vector", "Vector", "scalar", "Scalar"])
+def test_workers_need_no_module_and_see_the_values_of_the_call(client, module, name):
+    module.GAIN = 5.0
+    results = every_function(op_of(vars(module), name))
+    module.GAIN = 7.0
+    assert [result.item() for result in dask.compute(*results)] == [5.0] * 5
+
+
+@pytest.mark.parametrize("name", ["Vector", "Scalar"])
+def test_an_ops_own_error_needs_no_module(client, module, name):
+    with pytest.raises(ValueError, match="too large") as raised:
+        every_function(op_of(vars(module), name), 11.0)[0].compute()
+    assert raised.type.__name__ == "TooLarge"
+
+
+@pytest.mark.parametrize("name", ["Vector", "Scalar"])
+def test_the_users_classes_are_left_alone(name):
+    script = {"__name__": "__main__"}
+    exec(OPS.replace("threading.Lock()", "None"), script)
+    op = op_of(script, name)
+    assert [result.item() for result in dask.compute(*every_function(op), scheduler="threads")] == [1.0] * 5
+    with pytest.raises(script["TooLarge"]):
+        every_function(op, 11.0)[0].compute(scheduler="threads")
+    script["GAIN"] = 5.0
+    assert op(1.0) == script["TooLarge"]().gain() == 5.0
+
+
+@pytest.mark.usefixtures("in_process")
+def test_scalar_ops_in_every_place_keep_their_arrays():
+    def stepped(v):
+        while v > limit[0]:
+            v = v - 1
+        return v
+
+    A, limit = lazy(whole(4, 6), 2), np.array([2.0])
+    ops = {"op2": lambda a, b: stepped(a * b), "op1": lambda v, t: stepped(v + t), "init_v": 0.0}
+    with pytest.warns(hmlp.PerformanceWarning):
+        expected = hmlp.gkrm(opN, opT, whole(4, 6), whole(4, 6), opreduce=ops["op1"], init_c=0.0, **ops)
+    with pytest.warns(hmlp.PerformanceWarning):
+        result = distributed.gkrm(opN, opT, A, A, opreduce=ops["op1"], init_c=0.0, **ops)
+    limit[0] = -9
+    np.testing.assert_array_equal(result.compute(), expected)
+
+
+CALLS = {
+    "gkmm": lambda x: distributed.gkmm(opN, opT, x, x, opkernel=lambda v: v + 0.5),
+    "gkrm": lambda x: distributed.gkrm(opN, opT, x, x),
+    "matmul": lambda x: distributed.matmul(np.zeros((2, x.shape[0])), x, "min_plus"),
+    "cdist": lambda x: distributed.cdist(x, metric="seuclidean"),
+    "knn": lambda x: distributed.knn(x, metric=Metric(lambda x, y: abs(x - y)))[0],
+    "kernel_sum": lambda x: distributed.kernel_sum(x),
+}
+
+
+@pytest.fixture(params=CALLS)
+def call(request, in_process):
+    return CALLS[request.param]
+
+
+def saved(path, x):
+    np.save(path, x)
+    return np.load(path, mmap_mode="r")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file go")
+def test_a_memory_maps_file_is_replaced_or_unlinked(call, tmp_path):
+    x, path = random(3, 2), tmp_path / "x.npy"
+    mapped = saved(path, x)
+    before = call(mapped)
+    np.save(tmp_path / "other.npy", random(3, 2, seed=1))
+    for change in (lambda: os.replace(tmp_path / "other.npy", path), path.unlink):
+        change()
+        np.testing.assert_array_equal(call(mapped).compute(), call(x).compute())
+        with pytest.raises(OSError, match="x.npy, which is missing or has changed"):
+            before.compute()
+
+
+def test_blocks_must_be_what_their_array_declares(call):
+    def declared(x, dtype):
+        """The first block has that dtype, and so would decide that of blocks which are joined."""
+        blocks = [dask.delayed(block) for block in (x[:, :1].astype(dtype), x[:, 1:])]
+        return da.concatenate([da.from_delayed(block, (3, 1), dtype) for block in blocks], axis=1)
+
+    with pytest.raises(TypeError, match="declares the dtype int64, which cannot hold"):
+        call(declared(np.array([[1, 0.25], [2, 0.5], [4, 1]]), np.int64)).compute()
+    x = whole(3, 2)
+    np.testing.assert_allclose(call(declared(x, np.int64)).compute(), call(x).compute())
+    with pytest.raises(ValueError, match="declares a block of shape"):
+        call(da.from_delayed(dask.delayed(x[:1]), (3, 2), float)).compute()
+
+
+def test_a_column_may_be_named_chunks(call):
+    x = random(3, 2)
+    frame = pytest.importorskip("pandas").DataFrame(x, columns=["chunks", "y"])
+    np.testing.assert_array_equal(call(frame).compute(), call(x).compute())
+
+
+def test_equal_calls_have_equal_keys(call, tmp_path):
+    x = random(3, 3)
+    mapped = saved(tmp_path / "x.npy", x)
+    for make in (x.copy, lambda: lazy(x, 2), lambda: mapped[:]):
+        assert set(call(make()).dask) == set(call(make()).dask)
+    operands = [x, x.T, x.view(np.int64), x.reshape(9, 1), lazy(x, 2), lazy(x, 1), mapped, mapped.T, mapped[::-1]]
+    assert len({call(each).name for each in operands}) == len(operands)
+
+
+@pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
+@pytest.mark.parametrize("name", ["Vector", "Scalar"])
+def test_keys_follow_the_values_that_ops_read(module, name):
+    def names():
+        return {result.name for result in every_function(op_of(vars(module), name))}
+
+    first = names()
+    assert names() == first
+    module.GAIN = 2.0
+    assert names().isdisjoint(first)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_calls_that_differ_in_one_option_can_be_computed_together():
+    x = whole(5, 2)
+    X = lazy(x, 2)
+    options = [{"k": 2}, {"k": 3}, {"k": 2, "Y": x}, {"k": 3, "Y": x}]
+    for found, each in zip(dask.compute(*(distributed.knn(X, **each) for each in options)), options, strict=True):
+        np.testing.assert_array_equal(found, hmlp.knn(x, **each))
+
+
 def test_an_untraceable_op_runs_with_global_indices(client):
     def digits(v, i, j):
         count, rest = 0, abs(v) + 50 * i
@@ -283,7 +472,7 @@ def test_a_task_uses_one_engine_thread(client):
     def threads(content):
         return (np.array([hmlp.gkmx.options.current().threads]),)
 
-    tasks = Tasks("probe", dict)
+    tasks = Tasks("probe", Parcel({}, {}))
     assert tasks.arrays({(0,): tasks.add(threads)}, [(1,)], [np.dtype(int)])[0].compute() == 1
 
 
@@ -297,7 +486,6 @@ def test_blocks_stay_within_dasks_chunk_size_and_keep_the_callers_boundaries():
 
 
 A = da.ones((4, 3), chunks=2)
-LOCK = threading.Lock()
 
 
 @pytest.mark.parametrize(
@@ -311,7 +499,6 @@ LOCK = threading.Lock()
         (lambda: distributed.gkmm(opN, opT, A, A, op1=lambda v, x: x - v), TypeError, "init_v"),
         (lambda: distributed.gkmm(opN, opT, A, A, op2=3), TypeError, "op2"),
         (lambda: distributed.gkmm(opN, opT, A, A, opkernel=lambda v, i, j: v * A[i, 0]), TypeError, "opkernel"),
-        (lambda: distributed.gkmm(opN, opT, A, A, opkernel=lambda v, lock=LOCK: v), TypeError, "sent to a worker"),
         (lambda: distributed.gkmm(opN, opT, A, A, op2=add, strassen=True), ValueError, "strassen"),
         (lambda: distributed.gkmm(opN, opT, A, A, out=np.empty((4, 4))), TypeError, "out cannot"),
         (lambda: distributed.gkrm(opN, opT, A, A, opreduce=lambda c, x: x - c), TypeError, "init_c"),

@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hmlp._metric import Metric
 from hmlp._operands import Array, native
+from hmlp._rewrite import placed
 from hmlp.gkmx.problem import Operand
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
-from hmlp.ops.graph import Algebra
+from hmlp.ops.builder import Builder
+from hmlp.ops.graph import Algebra, Op
 
 _CENTRE_SAMPLE = 31  # The median of this many points lies about a quarter of a deviation from the true one.
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedMetric(Metric):
+    """A user's Metric as graphs, for points of the dtypes that it was traced with. It has no callables."""
+
+    op2: Any = None
+    op1: Any = None
+    algebra: Algebra
+
+    def __post_init__(self) -> None:
+        pass
+
+    def at(self, i: int, j: int) -> TracedMetric:
+        """For the block whose first pair is (i, j)."""
+        return TracedMetric(algebra=self.algebra._replace(finish=placed(self.algebra.finish, {"i": i, "j": j})))
+
+
 def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = None) -> Algebra:
     """The ops, typed. They fold strictly in order, so a pair's value is the same in a problem of any shape."""
+    if isinstance(ops, TracedMetric):
+        return ops.algebra if dtype is None else _cast(ops.algebra, np.dtype(dtype))
     algebra = gkmm_algebra(
         native(a_dtype),
         native(b_dtype),
@@ -28,6 +49,15 @@ def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = N
         acc_dtype=ops.acc_dtype,
     )
     return algebra._replace(fold=algebra.fold._replace(identity=None, merge=None))
+
+
+def _cast(algebra: Algebra, dtype: np.dtype) -> Algebra:
+    """The algebra with its results in float32 or float64."""
+    finish, builder = algebra.finish, Builder()
+    results, faults = builder.inline(finish.graph, {}, 0)
+    graph, slots = builder.finish([builder.cast(result, dtype) for result in results], faults)
+    finish = Op(graph, tuple(finish.values[slot] for slot in slots), finish.errors)
+    return algebra._replace(finish=finish, dtypes=(dtype,) * len(results))
 
 
 def on_host(array: Array) -> np.ndarray:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-import mmap
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from dask.array.utils import meta_from_array
 from dask.utils import parse_bytes
 
 from hmlp._operands import as_array
+from hmlp.distributed._mapped import Mapped
 
 Source = Any  # A Dask array, or an ndarray that is not yet cut into blocks.
 Chunks = tuple[int, ...]  # The lengths of the blocks along one axis.
@@ -29,9 +30,11 @@ _TERMS_PER_PAIR = 16  # What an epilogue costs, however small k is.
 
 def as_source(x: Any, name: str) -> Source:
     """Checks an argument as the local functions do, without reading a lazy or on-disk array."""
-    if isinstance(x, np.memmap) and (stored := _Mapped.of(x)):
-        x = da.from_array(stored, "auto", name=False, meta=np.empty(0, x.dtype))
-    elif hasattr(x, "chunks") and hasattr(x, "__array__") and not dask.is_dask_collection(x) and x.chunks:
+    if isinstance(x, np.memmap) and (mapped := Mapped.of(x, name)):
+        # What can be written to may hold other values at the next call, so its keys are never used again.
+        key = mapped.is_read_only and f"memmap-{digest(repr(mapped).encode())}"
+        x = da.from_array(mapped, "auto", name=key, meta=np.empty(0, x.dtype))
+    elif isinstance(getattr(x, "chunks", None), tuple) and hasattr(x, "__array__") and not dask.is_dask_collection(x):
         x = da.from_array(x, "auto", name=False)  # Zarr's arrays and their like.
     if not isinstance(x, da.Array):
         if dask.is_dask_collection(x):
@@ -40,12 +43,31 @@ def as_source(x: Any, name: str) -> Source:
     as_array(meta_from_array(x), name)
     if any(map(math.isnan, x.shape)):
         raise ValueError(f"{name} has unknown chunk sizes; call {name}.compute_chunk_sizes() first")
-    return x
+    # Before any rechunking, which would itself cast blocks to the dtype of one of them.
+    checked = partial(_checked_block, name, x.dtype, x.chunks)
+    return da.map_blocks(checked, x, token="checked", meta=np.empty((0,) * x.ndim, x.dtype)) if x.ndim else x
 
 
-def read(block: Any, dtype: np.dtype) -> np.ndarray:
-    """A computed block, in the dtype that its array declared: the ops were traced for that one."""
-    return as_array(block, "a block of a Dask array").astype(dtype, copy=False)
+def _checked_block(name: str, dtype: np.dtype, chunks: Sequence[Chunks], block: Any, block_id: Any = None) -> Any:
+    """A computed block, as its array declared it: ops were traced for that dtype, and indices follow that shape."""
+    block = as_array(block, f"a block of {name}")
+    shape = tuple(cuts[at] for cuts, at in zip(chunks, block_id, strict=True))
+    if block.shape != shape:
+        raise ValueError(f"{name} declares a block of shape {shape}, but it has {block.shape}; declare the true chunks")
+    if np.can_cast(block.dtype, dtype):
+        return block.astype(dtype, copy=False)
+    with np.errstate(all="ignore"):
+        cast = (block if dtype.kind == "c" else block.real).astype(dtype)
+    if not np.array_equal(cast, block, equal_nan=True):
+        raise TypeError(
+            f"{name} declares the dtype {dtype}, which cannot hold the values of its {block.dtype} blocks; "
+            "declare the true dtype, or cast each block"
+        )
+    return cast
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def stand_in(x: Source) -> np.ndarray:
@@ -57,8 +79,11 @@ def blocked(x: Source, chunks: Sequence[Chunks]) -> da.Array:
     """`x` with those chunks, but for the axes of length 1 that it broadcasts along."""
     wanted = tuple((1,) if size == 1 else cuts for size, cuts in zip(x.shape, chunks, strict=True))
     if x.size == 0:
-        return da.empty(x.shape, dtype=x.dtype, chunks=wanted)
-    return x.rechunk(wanted) if isinstance(x, da.Array) else da.from_array(x, wanted, name=False)
+        return da.zeros(x.shape, dtype=x.dtype, chunks=wanted)
+    if isinstance(x, da.Array):
+        return x.rechunk(wanted)
+    x = np.ascontiguousarray(x)
+    return da.from_array(x, wanted, name=f"array-{digest(x.data)}{digest(repr((x.dtype, wanted)).encode())}")
 
 
 def spans(chunks: Chunks) -> list[range]:
@@ -109,27 +134,3 @@ def choose_chunks(a: Source, b: Source, *, tile_itemsize: int, whole_depth: bool
 def _at_most(chunks: Chunks, limit: int) -> Chunks:
     """Cuts each longer chunk in two."""
     return tuple(part for size in chunks for part in ((size - size // 2, size // 2) if size > limit else (size,)))
-
-
-class _Mapped:
-    """A view of a memory-mapped file that travels by name, so that the workers read their own blocks."""
-
-    def __init__(self, path: str, offset: int, view: np.ndarray) -> None:
-        self.path, self.offset = path, offset
-        self.shape, self.ndim, self.dtype, self.strides = view.shape, view.ndim, view.dtype, view.strides
-
-    @classmethod
-    def of(cls, view: np.memmap) -> _Mapped | None:
-        """None if the file may not hold what the view shows."""
-        whole: Any = view
-        while isinstance(whole.base, np.ndarray):
-            whole = whole.base
-        if not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or view.size == 0:
-            return None
-        if not (whole.filename and os.path.isfile(whole.filename)):
-            return None
-        return cls(os.fspath(whole.filename), whole.offset + view.ctypes.data - whole.ctypes.data, view)
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        file = np.memmap(self.path, mode="r")
-        return np.array(np.ndarray(self.shape, self.dtype, file, self.offset, self.strides)[index])

@@ -10,17 +10,13 @@ import numpy as np
 
 from hmlp._distances.matrices import _distances
 from hmlp._distances.neighbors import _as_distances, _check_points, checked_k
-from hmlp._distances.problems import algebra_of
-from hmlp._distances.selection import Search
-from hmlp._execute import dispatch
+from hmlp._distances.selection import Candidates, Search, _keep_best
 from hmlp._metric import Metric
-from hmlp._rewrite import placed
-from hmlp.distributed._arrays import read
 from hmlp.distributed._layout import refuse_out
 from hmlp.distributed._measure import Call
-from hmlp.distributed._points import Blocks, checked, first_row
-from hmlp.distributed._tasks import Members, Tasks
-from hmlp.gkmx.problem import Store
+from hmlp.distributed._points import Blocks, checked, first_row, traced
+from hmlp.distributed._tasks import Members, Parcel, Tasks
+from hmlp.gkmx.problem import Nearest
 
 
 def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: None = None, **params: Any) -> Any:
@@ -38,11 +34,12 @@ def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: Non
     """
     refuse_out(out)
     X, Y = checked(X, Y)
-    call = Call(metric, params, (X.dtype, Y.dtype), X.shape[1])
+    described, ops = traced(metric, X, Y)
+    call = Call(described, params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(X) + len(Y))
-    algebra = algebra_of(metric, X.dtype, Y.dtype) if isinstance(metric, Metric) else None
+    algebra = described.algebra if ops else None
     dtypes: Any = algebra.dtypes if algebra else (measure.dtype,)
-    blocks, tasks = Blocks(X, Y, sum(dtype.itemsize for dtype in dtypes)), Tasks("cdist", partial(Call, *call))
+    blocks, tasks = Blocks(X, Y, sum(dtype.itemsize for dtype in dtypes)), Tasks("cdist", Parcel(call, ops))
     shared, results = call.shared(tasks, (blocks.X, blocks.Y)), {}
     for i, rows in enumerate(blocks.rows):
         for j, columns in enumerate(blocks.columns):
@@ -70,13 +67,14 @@ def knn(
     among_itself = Y is None
     X, Y = checked(X, Y)
     k = checked_k(k, len(Y), among_itself)
-    call = Call(metric, params, (X.dtype, Y.dtype), X.shape[1])
+    described, ops = traced(metric, X, Y)
+    call = Call(described, params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(Y))
     _check_points(metric, **{name: x for name, x in (("X", X), ("Y", Y)) if isinstance(x, np.ndarray)})
     queries, points = measure.pair(first_row(X), first_row(Y))
     algebra, dtype = Search(measure, points).algebra(queries)
 
-    blocks, tasks = Blocks(X, Y), Tasks("knn", partial(Call, *call))
+    blocks, tasks = Blocks(X, Y), Tasks("knn", Parcel(call, ops))
     shared, results = call.shared(tasks, (blocks.Y,)), {}
     count = k + among_itself  # A point is dropped from its own list at the end.
     search = partial(tasks.add, _candidates, count=count, rank_dtype=algebra.dtypes[0])
@@ -92,33 +90,24 @@ def knn(
 
 
 def _tile(call: Call, x: Any, y: Any, estimate: Members | None, centre: Any, *, i: int, j: int) -> Members:
-    x, y = map(read, (x, y), call.dtypes)
-    measure, shape = call.measure(x, y, estimate, centre), (len(x), len(y))
-    if not isinstance(call.metric, Metric):
-        return (_distances(measure, x, y, shape, None),)
-    algebra = algebra_of(call.metric, x.dtype, y.dtype)
-    algebra = algebra._replace(finish=placed(algebra.finish, {"i": i, "j": j}))
-    sink = Store(tuple(np.empty(shape, dtype) for dtype in algebra.dtypes))
-    dispatch(measure.problem(algebra, *measure.pair(x, y), sink))
-    return sink.out
+    distances = _distances(call.measure(x, y, estimate, centre, i, j), x, y, (len(x), len(y)), None)
+    return distances if isinstance(distances, tuple) else (distances,)
 
 
 def _candidates(
     call: Call, x: Any, y: Any, estimate: Members | None, centre: Any, *, i: int, j: int, count: int, rank_dtype: Any
 ) -> Members:
     """Each query's nearest points in one block, as ranks, which are less for the nearer, and indices."""
-    x, y = map(read, (x, y), call.dtypes)
     for name, block, first in (("X", x, i), ("Y", y, j)):
         try:
             _check_points(call.metric, **{name: block})
         except ValueError:
             row = first + np.isnan(block).any(axis=1).argmax()
             raise ValueError(f"{name} has NaN in row {row}; drop or fill it, or use metric='nan_euclidean'") from None
-    measure = call.measure(x, y, estimate, centre)
+    measure = call.measure(x, y, estimate, centre, i, j)
     queries, points = measure.pair(x, y)
     search = Search(measure, points)
     algebra, _ = search.algebra(queries)
-    algebra = algebra._replace(finish=placed(algebra.finish, {"i": i, "j": j}))
     ranks, indices = search.nearest(queries, min(count, len(y)), None, algebra)[:2]
     if ranks.dtype != rank_dtype:  # An estimated parameter is float64, and rounding makes new ties.
         return _least(call, (ranks.astype(rank_dtype), indices + j), count=count)
@@ -127,8 +116,10 @@ def _candidates(
 
 def _least(call: Call, *parts: Members, count: int) -> Members:
     ranks, indices = (np.concatenate(member, axis=1) for member in zip(*parts, strict=True))
-    order = np.lexsort((indices, ranks))[:, :count]  # NaN sorts last.
-    return np.take_along_axis(ranks, order, 1), np.take_along_axis(indices, order, 1)
+    best = Nearest(ranks[:, :count].copy(), indices[:, :count].copy())
+    if best.values.size:
+        _keep_best(Candidates(ranks, indices, floors=ranks[:, 0]), best)  # No proof is needed: all are candidates.
+    return best.values, best.indices
 
 
 def _neighbours(call: Call, best: Members, *, k: int, own: range | None, dtype: np.dtype) -> Members:

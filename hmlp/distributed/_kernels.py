@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import reduce
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
+from hmlp._distances.problems import TracedMetric
 from hmlp._kernels.registry import describe, per_row
-from hmlp._kernels.sums import lowered_sums, ratios, sums
+from hmlp._kernels.sums import _scaled_sum, lowered_sums, ratios, sums
 from hmlp._kernels.terms import Kernel
 from hmlp._metric import Metric
-from hmlp._rewrite import placed
-from hmlp.distributed._arrays import as_source, blocked, read, stand_in
-from hmlp.distributed._points import Blocks, checked, first_row
-from hmlp.distributed._tasks import Members, Tasks
+from hmlp.distributed._arrays import as_source, blocked, stand_in
+from hmlp.distributed._points import Blocks, checked, first_row, traced
+from hmlp.distributed._tasks import Members, Parcel, Tasks
 
 
 class _Call(NamedTuple):
-    kernel: str | Metric
+    kernel: str | TracedMetric
     params: dict[str, Any]
     normalize: bool
     exclude_self: bool
-    dtypes: dict[str, np.dtype]  # Of X, Y and the arguments that have a value for each row of Y, in order.
+    names: list[str]  # X, Y and the arguments that have a value for each row of Y, in order.
 
 
 def kernel_sum(
@@ -59,10 +59,11 @@ def kernel_sum(
     along = {name: as_source(value, name) for name, value in given.items() if value is not None}
     for name, value in along.items():
         per_row(stand_in(value), name, stand_in(Y), columns=name == "weights")
-    call = _Call(kernel, params, normalize, exclude_self, {n: x.dtype for n, x in {"X": X, "Y": Y, **along}.items()})
+    described, ops = traced(kernel, X, Y)
+    call = _Call(described, params, normalize, exclude_self, ["X", "Y", *along])
     _, dtype = _described(call, {n: first_row(x) for n, x in {"X": X, "Y": Y, **along}.items()})
 
-    blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", partial(_Call, *call))
+    blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", Parcel(call, ops))
     beside_y = [blocks.Y] + [blocked(x, [blocks.Y.chunks[0], x.shape[1:]][: x.ndim]) for x in along.values()]
     columns = along["weights"].shape[1:] if "weights" in along else ()
     results = {}
@@ -89,14 +90,14 @@ def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Mem
     The last column of the sums is then the row's total. The two parts of the exponent stay apart because a
     huge offset, from the log weights, would round the kernel's own peak away.
     """
-    arrays = {name: read(block, dtype) for (name, dtype), block in zip(call.dtypes.items(), blocks, strict=True)}
+    arrays = dict(zip(call.names, blocks, strict=True))
+    if isinstance(call.kernel, TracedMetric):
+        call = call._replace(kernel=call.kernel.at(rows.start, columns.start))
     try:
         kernel, _ = _described(call, arrays)
     except ValueError as error:
         error.add_note(f"Rows count from row {rows.start} of X and row {columns.start} of Y.")
         raise
-    finish = placed(kernel.measure.finish, {"i": rows.start, "j": columns.start})
-    kernel = kernel._replace(measure=kernel.measure._replace(finish=finish))
     if call.exclude_self and rows.start < columns.stop and columns.start < rows.stop:
         kernel = kernel.without_diagonal(rows.start - columns.start)
     weights, log_weights = arrays.get("weights"), arrays.get("log_weights")
@@ -118,16 +119,14 @@ def _add(call: _Call, *parts: Members) -> Members:
     return (np.sum([totals for (totals,) in parts], axis=0),)
 
 
-def _add_scaled(call: _Call, first: Members, *others: Members) -> Members:
-    totals, offset, peak = first
-    for more, new_offset, new_peak in others:
-        gap = np.where(new_peak == -math.inf, -math.inf, (new_offset - offset) + (new_peak - peak))
-        rises, ratio = gap > 0, np.exp(-abs(gap))
-        totals = np.where(rises, totals * ratio + more, totals + more * ratio)
-        offset, peak = np.where(rises, new_offset, offset), np.where(rises, new_peak, peak)
-    return totals, offset, peak
+def _add_scaled(call: _Call, *parts: Members) -> Members:
+    totals, offsets, peaks = map(np.stack, zip(*parts, strict=True))
+    offset = np.take_along_axis(offsets, (offsets + peaks).argmax(axis=0)[None], 0)[0]  # The heaviest part's.
+    terms = zip(offsets - offset + peaks, totals, strict=True)
+    peak, total = reduce(_scaled_sum, terms, (np.finfo(np.float64).min, 0.0))
+    return total, offset, peak
 
 
 def _finish(call: _Call, total: Members, *, shape: tuple[int, ...]) -> Members:
-    totals = ratios(total[0], "weights" in call.dtypes) if call.normalize else total[0]
+    totals = ratios(total[0], "weights" in call.names) if call.normalize else total[0]
     return (totals.reshape(shape),)

@@ -11,14 +11,12 @@ import numpy as np
 from hmlp._distances import embeddings
 from hmlp._distances.measure import Measure
 from hmlp._distances.metrics import METRICS, mahalanobis, seuclidean
-from hmlp._distances.problems import _CENTRE_SAMPLE, sample
-from hmlp._metric import Metric
-from hmlp.distributed._arrays import read
+from hmlp._distances.problems import _CENTRE_SAMPLE, TracedMetric, sample
 from hmlp.distributed._tasks import Key, Members, Tasks
 
 
 class Call(NamedTuple):
-    metric: str | Metric
+    metric: str | TracedMetric
     params: dict[str, Any]
     dtypes: tuple[np.dtype, np.dtype]  # Of X and Y.
     dimension: int
@@ -41,25 +39,28 @@ class Call(NamedTuple):
         x, y = (np.ones((1, self.dimension), dtype) for dtype in self.dtypes)
         return self.measure(x, y, (np.diag(ones) if self.estimated == "VI" else ones,), None)
 
-    def measure(self, x: np.ndarray, y: np.ndarray, estimate: Members | None, centre: Any) -> Measure:
+    def measure(
+        self, x: np.ndarray, y: np.ndarray, estimate: Members | None, centre: Any, i: int = 0, j: int = 0
+    ) -> Measure:
+        """For the blocks that start at row i of X and row j of Y."""
+        metric = self.metric.at(i, j) if isinstance(self.metric, TracedMetric) else self.metric
         params = self.params | ({self.estimated: estimate[0]} if self.estimated and estimate else {})
-        return Measure(self.metric, params, x, y, (y if centre is None else centre,))
+        return Measure(metric, params, x, y, (y if centre is None else centre,))
 
     def shared(self, tasks: Tasks, population: Sequence[da.Array]) -> tuple[Key | None, Key | None]:
         """The keys of `estimate` and `centre` for `measure`. Y is the last of the population."""
         estimate = centre = None
         if self.estimated:
-            blocks = [(tasks.block(x, i, 0), x.dtype) for x in population for i in range(x.numblocks[0])]
-            moments = [tasks.add(_moments, key, dtype=dtype) for key, dtype in blocks]
+            moments = [tasks.add(_moments, tasks.block(x, i, 0)) for x in population for i in range(x.numblocks[0])]
             estimate = tasks.add(_estimate, tasks.tree(_pooled, moments))
         if self._definition is mahalanobis:  # Equal points must be whitened about one origin to stay equal.
             centre = tasks.block(sample(population[-1], _CENTRE_SAMPLE).rechunk(-1), 0, 0)
         return estimate, centre
 
 
-def _moments(call: Call, block: Any, *, dtype: np.dtype) -> tuple[Any, ...]:
+def _moments(call: Call, points: np.ndarray) -> tuple[Any, ...]:
     """The points' count, their mean, and the sums of the squares (for VI, the products) of their deviations."""
-    points, is_full = read(block, dtype), call.estimated == "VI"
+    is_full = call.estimated == "VI"
     count, mean = len(points), points.sum(axis=0, dtype=np.float64) / max(1, len(points))
     if count < 2:
         return count, mean, np.zeros((call.dimension,) * (1 + is_full))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hmlp._distances.problems import TracedMetric, algebra_of
+from hmlp._metric import Metric
 from hmlp._points import point_sets
 from hmlp.distributed._arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
 
@@ -16,6 +18,14 @@ def checked(X: Any, Y: Any) -> tuple[Source, Source]:
     Y = X if Y is None else as_source(Y, "Y")
     point_sets(stand_in(X), stand_in(Y))
     return X, Y
+
+
+def traced(metric: Any, X: Source, Y: Source) -> tuple[Any, dict[str, Any]]:
+    """A user's Metric as graphs, and its callables by name. A built-in one's name stays as it is."""
+    if not isinstance(metric, Metric):
+        return metric, {}
+    ops = {name: getattr(metric, name) for name in ("op1", "op2", "opkernel")}
+    return TracedMetric(algebra=algebra_of(metric, X.dtype, Y.dtype)), ops
 
 
 def first_row(x: Source) -> np.ndarray:

@@ -15,10 +15,8 @@ from hmlp._arguments import check_product
 from hmlp._execute import dispatch, pose
 from hmlp._primitives import _recipe
 from hmlp._rewrite import placed, renamed, unchanged, unfinished
-from hmlp.distributed._arrays import read
 from hmlp.distributed._layout import Layout, Tile, operand_pairs
-from hmlp.distributed._parcel import Parcel
-from hmlp.distributed._tasks import Key, Members, Tasks
+from hmlp.distributed._tasks import Key, Members, Parcel, Tasks
 from hmlp.gkmx.problem import Operand, Problem, Reduce, Store
 from hmlp.ops.graph import Algebra, Fold
 
@@ -104,8 +102,8 @@ def _products(
     for number, pair in enumerate(pairs):
         kinds = tuple((x.dtype, x.ndim) for x in pair)
         if kinds not in described:
-            recipe = partial(_template, trans_a, trans_b, kinds, ops, dtype, strassen)
-            described[kinds] = recipe().algebra, Parcel.of(recipe)
+            template = _template(trans_a, trans_b, kinds, ops, dtype, strassen)
+            described[kinds] = template.algebra, Parcel(template, ops)
         algebra, parcel = described[kinds]
         itemsize = max(sum(v.itemsize for v in algebra.fold.init), sum(t.itemsize for t in algebra.dtypes))
         layout = Layout(trans_a, trans_b, *pair, itemsize, algebra.reduce is not None)
@@ -179,8 +177,7 @@ def _fold(
         return fold._replace(step=placed(fold.step, origin), init=fold.init if is_first else fold.identity or fold.init)
 
     def operand(model: Operand, block: Any, width: int) -> Operand:
-        dtype = model.arrays[0].dtype
-        array = np.empty((width, 0), dtype) if block is None else read(block, dtype)
+        array = np.empty((width, 0), model.arrays[0].dtype) if block is None else block
         return model._replace(arrays=(np.broadcast_to(array, (*tile.shape[:-2], width, array.shape[-1])),))
 
     algebra, shortcut = template.algebra, template.shortcut

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import hmlp
-from hmlp.distributed._arrays import read
 from hmlp.distributed._layout import Layout, operand_pairs
 from hmlp.distributed._primitives import gkmm
-from hmlp.distributed._tasks import Members, Tasks
+from hmlp.distributed._tasks import Members, Parcel, Tasks
 
 
 def matmul(A: Any, B: Any, semiring: str = "plus_times", *, out: None = None, return_arg: bool = False) -> Any:
@@ -38,32 +36,30 @@ def matmul(A: Any, B: Any, semiring: str = "plus_times", *, out: None = None, re
         nothing = hmlp.matmul(np.empty((0, 0), pair[0].dtype), np.empty((0, 0), pair[1].dtype), **options)  # type: ignore[arg-type]
         dtypes = [member.dtype for member in (nothing if return_arg else (nothing,))]
         layout = Layout(hmlp.opN, hmlp.opN, *pair, sum(dtype.itemsize for dtype in dtypes))
-        tasks, blocks = Tasks("matmul", partial(dict, options)), {}
-        multiply = partial(tasks.add, _multiply, dtypes=[x.dtype for x in pair])
+        tasks, blocks = Tasks("matmul", Parcel(options, {})), {}
         for row in layout.rows():
             for tile in row:
-                parts = [multiply(a, b, p=p) for a, b, p in layout.factors(tasks, tile)]
+                parts = [tasks.add(_multiply, a, b, p=p) for a, b, p in layout.factors(tasks, tile)]
                 blocks[tile.position] = tasks.tree(_merge, parts)
         arrays = layout.arrays(tasks, blocks, dtypes)
         results.append(arrays if return_arg else arrays[0])
     return results if is_list else results[0]
 
 
-def _multiply(options: dict[str, Any], a: Any, b: Any, *, p: int, dtypes: list[np.dtype]) -> Members:
-    result = hmlp.matmul(read(a, dtypes[0]), read(b, dtypes[1]).mT, **options)
+def _multiply(options: dict[str, Any], a: Any, b: Any, *, p: int) -> Members:
+    result = hmlp.matmul(a, b.mT, **options)
     if not options["return_arg"]:
         return (result,)
     values, args = result
     return values, np.where(args < 0, args, args + p)
 
 
-def _merge(options: dict[str, Any], best: Members, *others: Members) -> Members:
-    """The earlier part keeps a tie, and the first NaN wins."""
-    beats = np.less if options["semiring"].startswith("min") else np.greater
-    for other in others:
-        if options["semiring"] == "log":
-            best = (np.logaddexp(best[0], other[0]),)
-        else:
-            wins = beats(other[0], best[0]) | (np.isnan(other[0]) & ~np.isnan(best[0]))
-            best = tuple(np.where(wins, new, old) for new, old in zip(other, best, strict=True))
-    return best
+def _merge(options: dict[str, Any], *parts: Members) -> Members:
+    """Reduces the parts' values by a product with zeros, over the semiring that has that reduction and add."""
+    values, *args = (np.stack(member).reshape(len(parts), member[0].size) for member in zip(*parts, strict=True))
+    semiring = {"log": "log", "min": "min_plus"}.get(options["semiring"][:3], "max_plus")  # "or" is max on bools.
+    zeros = np.full(len(parts), -0.0).astype(values.dtype)  # Adding -0.0 changes nothing, not even a sign.
+    merged = hmlp.matmul(zeros, values, semiring, return_arg=bool(args))
+    if args:  # Where no part wins, every part's arg is -1.
+        merged = merged[0], np.take_along_axis(args[0], merged[1][None], 0)
+    return tuple(member.reshape(parts[0][0].shape) for member in (merged if args else (merged,)))

@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
-import uuid
+import pickle
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from hmlp.distributed._arrays import Chunks
-from hmlp.distributed._parcel import Parcel
+from hmlp.distributed._arrays import Chunks, digest
 from hmlp.gkmx.options import options
+from hmlp.ops import pickling
 
 Key = tuple[Any, ...]
 Members = tuple[np.ndarray, ...]  # What every task gives. A plain result is a tuple of one.
 
 _FAN_IN = 4  # Partial results that one task merges, and so must hold at once.
+_OPENING = threading.Lock()  # One thread unpickles a parcel and compiles its scalar ops; the others wait.
+
+
+class Parcel:
+    """What all the tasks of a call need. It is one key of the graph, so it travels once to each worker.
+
+    It is pickled at once, with the values that its ops now have. `originals` has the user's callables by name.
+    """
+
+    def __init__(self, content: Any, originals: Mapping[str, Any]) -> None:
+        self.payload = pickling.dumps(content, originals)
+
+    @cached_property
+    def content(self) -> Any:
+        return pickle.loads(self.payload)
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"payload": self.payload}
+
+    def __sizeof__(self) -> int:
+        return len(self.payload)
 
 
 class Tasks:
-    """The tasks of one call. Each takes what `recipe` gives, then the values of its keys."""
+    """The tasks of one call. Each takes the parcel's content, then the values of its keys.
 
-    def __init__(self, name: str, recipe: Callable[[], Any] | Parcel) -> None:
-        self._name, self._token = name, uuid.uuid4().hex
+    A key is a digest of all that its task is given, so equal calls share their results and no others do.
+    """
+
+    def __init__(self, name: str, parcel: Parcel) -> None:
+        self._name, self._token = name, digest(parcel.payload)
         self._parcel = f"{name}-ops-{self._token}"
-        self._graph: dict[Any, Any] = {self._parcel: recipe if isinstance(recipe, Parcel) else Parcel.of(recipe)}
+        self._graph: dict[Any, Any] = {self._parcel: parcel}
         self._inputs: dict[str, Any] = {}
 
     def block(self, array: da.Array, *index: int) -> Key:
@@ -36,7 +61,9 @@ class Tasks:
         return (array.name, *(at if count > 1 else 0 for at, count in zip(index, array.numblocks, strict=True)))
 
     def add(self, function: Callable[..., Any], *keys: Key | None, **constants: Any) -> Key:
-        key = (f"{self._name}-{function.__name__.strip('_')}-{self._token}", len(self._graph))
+        """Each constant's `repr` must say all about it."""
+        group = f"{self._name}-{function.__name__.strip('_')}-{self._token}"
+        key = (group, len(self._graph), digest(repr((keys, constants)).encode()))
         self._graph[key] = (partial(_run, function, constants), self._parcel, *keys)
         return key
 
@@ -51,11 +78,12 @@ class Tasks:
         self, results: Mapping[Any, Key], chunks: Sequence[Chunks], dtypes: Sequence[np.dtype]
     ) -> tuple[da.Array, ...]:
         """One array for each member of the results, which are listed by the index of their block."""
-        shared = f"{self._name}-tasks-{self._token}"
+        token = digest(repr((results, chunks, dtypes)).encode())
+        shared = f"{self._name}-tasks-{token}"
         base = HighLevelGraph.from_collections(shared, self._graph, list(self._inputs.values()))
         arrays = []
         for member, dtype in enumerate(dtypes):
-            name = f"{self._name}-{uuid.uuid4().hex}"
+            name = f"{self._name}-{member}-{token}"
             layer: Any = {(name, *index): (partial(_member, member, dtype), key) for index, key in results.items()}
             graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {shared}})
             arrays.append(da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype)))
@@ -63,9 +91,11 @@ class Tasks:
 
 
 def _run(function: Callable[..., Any], constants: dict[str, Any], parcel: Parcel, *values: Any) -> Any:
+    with _OPENING:
+        content = parcel.content
     # Dask gives each core a thread of its own, so more threads in a task would oversubscribe them.
     with options(threads=1, progress=False), np.errstate(all="ignore"):
-        return function(parcel.open(), *values, **constants)
+        return function(content, *values, **constants)
 
 
 def _member(member: int, dtype: np.dtype, members: Members) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""Pickles traced ops for another process, which needs hmlp but none of the user's modules."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle  # Comes with Dask, the one user of this module.
+import numpy as np
+
+from hmlp.ops import code
+from hmlp.ops.graph import Graph, Native, Op
+from hmlp.ops.scalar import frozen
+
+_SENT_CLASSES: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()  # By their digests.
+
+
+def dumps(content: Any, originals: Mapping[str, Any]) -> bytes:
+    """A pickle of something that holds `Op`s, with their values as they are now.
+
+    `originals` has the callables that were traced, as "op1", "op2" and so on. Only those that run as
+    scalar code are used.
+    """
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, originals).dump(content)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise TypeError(f"an op reads something that cannot be sent to a worker: {error}") from error
+    return stream.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO, originals: Mapping[str, Any]) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._originals = originals
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Graph):  # Its hash is valid only in this process.
+            return Graph, (obj.nodes, obj.results, obj.faults)
+        if isinstance(obj, np.dtype) and obj.kind in "biufc":  # NumPy's own pickle gives a copy of the dtype.
+            return np.dtype, (obj.str,)
+        if isinstance(obj, Op) and any(isinstance(value, Native) for value in obj.values):
+            sources = frozen.sources(obj, self._originals)
+            values: list[Any] = list(obj.values)
+            errors: list[Any] = list(obj.errors)
+            for at, error_at in sources:
+                values[at] = errors[error_at] = None
+            return frozen.recompiled, (Op(obj.graph, tuple(values), tuple(errors)), sources)
+        if isinstance(obj, type) and not code.in_library(obj) and obj.__module__.partition(".")[0] != "hmlp":
+            payload = cloudpickle.dumps(obj)
+            _SENT_CLASSES[hashlib.sha256(payload).digest()] = obj
+            return _users_class, (payload, obj.__name__, next(filter(code.in_library, obj.__mro__)))
+        return super().reducer_override(obj)
+
+
+def _users_class(payload: bytes, name: str, base: type) -> type:
+    """A user's class, as a rule that of an exception which an op may raise.
+
+    Where it was sent from, it is not unpickled, because cloudpickle would replace the methods of the original.
+    Where its module is missing, an exception is stood in for by one with its name and its built-in base.
+    """
+    if (original := _SENT_CLASSES.get(hashlib.sha256(payload).digest())) is not None:
+        return original
+    try:
+        return pickle.loads(payload)
+    except (ImportError, AttributeError):
+        if not issubclass(base, BaseException):
+            raise
+        return type(name, (base,), {})
