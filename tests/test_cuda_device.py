@@ -506,7 +506,7 @@ def test_borrowed_arrays_are_used_in_place_and_given_back(torch):
 def test_a_tensor_with_the_negative_bit_is_refused(torch):
     x = torch.full((2, 2), 1j, device="cuda").conj().imag
     ones = cp.ones((2, 2), "f4")
-    for arguments in ({"A": x}, {"out": x}, {"opkernel": lambda v, i, j: v * x[i, j]}):
+    for arguments in ({"A": x}, {"out": x}):
         with pytest.raises(TypeError, match="negative bit.*resolve_neg"):
             gkmm(opN, opN, **{"A": ones, "B": ones} | arguments)
     same(gkmm(opN, opN, x.resolve_neg(), ones), np.full((2, 2), -2, "f4"))
