@@ -35,7 +35,11 @@ def numeric(array: Any, name: str) -> Any:
 
 def is_array(x: Any) -> bool:
     """Whether `x` is an array of NumPy's or of another library, such as a tensor or a data frame."""
-    return hasattr(x.__class__, "__array__") or hasattr(x.__class__, "__dlpack__")
+    return hasattr(x.__class__, "__array__") or hasattr(x.__class__, "__dlpack__") or _is_iloc(x)
+
+
+def _is_iloc(x: Any) -> bool:
+    return type(x).__module__ == "pandas.core.indexing" and getattr(x, "name", None) in ("iloc", "iat")
 
 
 def is_on_cuda(x: Any, name: str) -> bool:
@@ -44,6 +48,8 @@ def is_on_cuda(x: Any, name: str) -> bool:
 
 def by_position(x: Any, axes: int) -> np.ndarray:
     """An array that an op captured and gives `axes` indices. Refused where pandas would take those for labels."""
+    if _is_iloc(x):
+        return on_host(x.obj, f"the captured {type(x.obj).__name__}")
     name, pandas = f"the captured {type(x).__name__}", sys.modules.get("pandas")
     labelled = hasattr(type(x), "columns") and axes == 1
     if pandas is not None and isinstance(x, pandas.Series) and pandas.api.types.is_numeric_dtype(x.index):

@@ -213,7 +213,7 @@ def test_past_the_tracers_limits(op, reason):
 def test_a_librarys_complaint_about_a_symbol_is_not_the_ops_exception():
     w = pd.Series([1.0, 2.0])
     with pytest.raises(TypeError, match="opkernel cannot be vectorised"):
-        finish(lambda v, i, j: w[j] if v else v)
+        finish(lambda v, i, j: w.loc[j] if v else v)
 
 
 def swallows(v):
@@ -233,7 +233,7 @@ def test_what_numba_refuses_is_a_type_error_but_still_has_types():
     op = lambda a, b: np.float32(Fraction(int(a), 3).limit_denominator(2)) * b
     with pytest.raises(TypeError, match="op2 cannot be vectorised.*Numba cannot compile it"):
         gkmm_algebra("f4", "f4", op2=op)
-    assert gkmm_algebra("f4", "f4", op2=op, types_only=True).dtypes == (np.float32,)
+    assert hmlp.gkmm_ref("N", "N", *[np.full((1, 1), 3, "f4")] * 2, op2=op).dtype == np.float32
     assert gkmm_algebra("i8", "i8", op2=gcd, op1=operator.add, types_only=True).dtypes == (np.int64,)
 
 

@@ -11,8 +11,6 @@ import pytest
 import scipy.special
 from interpreter import check_op2, evaluate, finish, operations
 
-from hmlp.ops.standins import plain
-
 DTYPES = "? i1 u1 i4 i8 u8 f4 f8 c8".split()
 OPERATORS = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split()
 
@@ -157,8 +155,8 @@ def test_python_numbers_round_as_they_do_in_python():
 
 def test_math_never_raises_and_keeps_the_dtype():
     with np.errstate(all="ignore"):
-        found = plain(lambda x: (math.log(x), math.sqrt(x - 1), math.log(0), math.sqrt(4)))(np.float32(0))
-    assert [type(x) for x in found] == [np.float32, np.float32, float, float]
+        found = evaluate(finish(lambda x: (math.log(x), math.sqrt(x - 1), math.log(0), math.sqrt(4))), v0=0)
+    assert [type(x) for x in found] == [np.float32, np.float32, np.float64, np.float64]
     np.testing.assert_array_equal(found, [-np.inf, np.nan, -np.inf, 2])
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +10,8 @@ import numpy as np
 
 from hmlp.ops import kinds
 from hmlp.ops.compose import compose, with_inputs
-from hmlp.ops.errors import PerformanceWarning
-from hmlp.ops.fingerprint import remembered
+from hmlp.ops.errors import PerformanceWarning, warn
+from hmlp.ops.fingerprint import caution, remembered
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE, WEAK, Form
 from hmlp.ops.known import recognise
@@ -26,7 +24,6 @@ _SIGNATURES = {
     "opreduce": {2: "(c, value)"},
     "prepare": {1: "(x)", 3: "(x, i, p)", 4: "(x, i, p, batch)"},
 }
-_PACKAGE = __name__.partition(".")[0]
 
 
 def gkmm_algebra(
@@ -44,14 +41,15 @@ def gkmm_algebra(
 ) -> Algebra:
     """The algebra of a gkmm. With `start_dtypes`, arrays of those dtypes take the place of `init_v`.
 
-    With `types_only`, any callable will do and nothing warns, but only the dtypes and the initial
-    values of the result mean anything.
+    With `types_only` nothing warns, but only the dtypes and the initial values of the result mean anything.
     """
     start = None if start_dtypes is None else tuple(start_dtypes)
 
     def build() -> Algebra:
         fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start, types_only)
         finish = _finish(opkernel, state, _target(dtype, "dtype"), types_only)
+        if opkernel is None and init_v is None and acc_dtype is None and start is None and not types_only:
+            _check_count(op1, state, finish.form, "init_v")
         return Algebra(fold, finish.op, None, _dtypes(finish.form), finish.form.is_tuple)
 
     given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, dtype, acc_dtype, start)
@@ -77,13 +75,15 @@ def gkrm_algebra(
     def build() -> Algebra:
         fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, None, types_only)
         finish = _finish(opkernel, state, None, types_only)
-        reduce, result = remembered(
+        reduce, total = remembered(
             ("opreduce", finish.form, types_only),
             (opreduce, init_c),
             lambda: _fold(opreduce, "opreduce", finish.form, init_c, "init_c", None, None, types_only),
         )
-        if target := _target(dtype, "dtype"):
-            result = target.of(result, "opreduce")
+        target = _target(dtype, "dtype")
+        result = total if target is None else target.of(total, "opreduce")
+        if init_c is None and not types_only:
+            _check_count(opreduce, total, result, "init_c")
         return Algebra(fold, finish.op, reduce, _dtypes(result), result.is_tuple)
 
     given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, opreduce, init_c, dtype, acc_dtype)
@@ -98,6 +98,16 @@ def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
     x = kinds.form([kinds.of_dtype(dtype, "an operand's dtype") for dtype in dtypes], len(dtypes) > 1)
     arguments = (("x", x), ("i", INDEX), ("p", INDEX), ("batch", INDEX))
     return _typed(fn, "prepare", arguments[: _count(fn, "prepare")], None, False).op
+
+
+def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:
+    """Warn where bools are added and then cast to a number, as if that counted them."""
+    for (kind, _), (cast, _) in zip(total.types, result.types, strict=True):
+        if (op is operator.add or op is np.add) and kind == "bool_" != cast:
+            caution(
+                f'the terms are bools, whose sum is "or", and dtype or out only casts that 0 or 1 to {cast}; '
+                f"pass {init_name}=0 to count them, or {init_name}=False if you mean it"
+            )
 
 
 def _dtypes(form: Form) -> tuple[np.dtype, ...]:
@@ -124,6 +134,8 @@ def _count(op: Any, name: str) -> int:
 def _typed(op: Any, name: str, arguments: Arguments, target: Target | None, types_only: bool) -> Traced:
     traced = trace(op, name, arguments, target)
     if isinstance(traced, Traced):
+        for message in () if types_only else traced.cautions:
+            caution(message)
         return traced
     from hmlp.ops.scalar.route import untraced  # Imports Numba.
 
@@ -293,9 +305,5 @@ def _announced(algebra: Algebra) -> Algebra:
     values = algebra.fold.step.values + algebra.finish.values + (algebra.reduce.step.values if algebra.reduce else ())
     reasons = [value.reason for value in values if type(value) is Native and value.address]
     if reasons:
-        frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
-            frame, level = frame.f_back, level + 1
-        message = f"{'; '.join(reasons)}. It runs one element at a time, which is far slower."
-        warnings.warn(message, PerformanceWarning, stacklevel=level)
+        warn(f"{'; '.join(reasons)}. It runs one element at a time, which is far slower.", PerformanceWarning)
     return algebra

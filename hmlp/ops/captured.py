@@ -14,7 +14,8 @@ from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 
 
 class HostArray(np.ndarray):
-    """A read-only view. What is computed from it, such as `w.T` or `2 * w`, can be indexed too."""
+    # A read-only view. What is computed from it, such as `w.T` or `2 * w`, can be indexed too.
+    __slots__, __doc__ = (), np.empty(0).__doc__
 
     def __getitem__(self, key: Any) -> Any:
         r = recorder_of(*key) if type(key) is tuple else recorder_of(key)
@@ -22,6 +23,9 @@ class HostArray(np.ndarray):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return np.asarray(array)[()] if array.ndim == 0 else array.view(HostArray)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
     def item(self, *key: Any) -> Any:
         return super().item(*key) if recorder_of(*key) is None or len(key) != self.ndim else self[key].item()
@@ -139,12 +143,12 @@ def _member(sequence: Any, at: Value) -> Any:
         raise TypeError(f"indices of a list or tuple must be integers, not {at._kind}")
     at = weak.to_int(at) if at._kind == "bool" else at
     if len(classes) == 1 and classes <= kinds.OF_CLASS.keys():
-        if not hasattr(sequence, "array"):
-            sequence.array = np.array(sequence)
-        kind = kinds.OF_CLASS[classes.pop()]
-        if sequence.array.dtype == kinds.NOMINAL[kind]:
+        if id(sequence) not in r.tables:
+            r.tables[id(sequence)] = np.array(sequence), sequence
+        kind, table = kinds.OF_CLASS[classes.pop()], r.tables[id(sequence)][0]
+        if table.dtype == kinds.NOMINAL[kind]:
             bounds = (min(sequence), max(sequence)) if kind == "int" else None
-            return r.symbol(load(r, sequence.array, [at])._node, kind, bounds)
+            return r.symbol(load(r, table, [at])._node, kind, bounds)
     for position, member in enumerate(sequence):
         if (at == position) | (at == position - len(sequence)):
             return member
@@ -152,14 +156,11 @@ def _member(sequence: Any, at: Value) -> Any:
 
 
 class Tuple(tuple):
-    __class__ = tuple  # type: ignore[assignment]
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        found = getattr((), name)
+        return super().__getattribute__(name) if callable(found) and name != "__class__" else found
 
     def __getitem__(self, at: Any) -> Any:
         return _member(self, at) if isinstance(at, Value) else tuple.__getitem__(self, at)
-
-
-class List(list):
-    __class__ = list  # type: ignore[assignment]
-
-    def __getitem__(self, at: Any) -> Any:
-        return _member(self, at) if isinstance(at, Value) else list.__getitem__(self, at)

@@ -1,10 +1,12 @@
-"""What a function's bytecode says about it: the names that it reads, and constructs that need care."""
+"""What a function's bytecode says about it, and what it captured."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import os
 import sys
+from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -12,7 +14,13 @@ from hmlp.ops.limits import CACHED_TRACES
 
 MISSING: Any = object()
 # pytest makes an op's `assert` call into `_pytest`.
-_LIBRARIES = sys.stdlib_module_names | set("_pytest cupy numba numpy pandas scipy sklearn torch".split())
+_LIBRARIES = frozenset("_pytest cupy dask jax jaxlib numba numpy pandas polars scipy sklearn torch xarray".split())
+_STANDARD = os.path.dirname(functools.__file__)
+_IMMUTABLE = 1 << 8  # In `type.__flags__`: a class written in C.
+
+Captured = dict[tuple[str, str], Any]  # By place ("global", "cell" or "default") and name.
+# While it is set, each function is read once. Another thread then cannot make a trace differ from its cache key.
+SNAPSHOT: ContextVar[dict[FunctionType, Captured] | None] = ContextVar("snapshot", default=None)
 
 
 class Facts(NamedTuple):
@@ -22,6 +30,8 @@ class Facts(NamedTuple):
     attributes: tuple[str, ...]
     imports: bool
     catches: bool
+    rebinds: bool  # It assigns to a global or to a variable of its closure.
+    has_is: bool  # Other than `is None` and its like.
     compares_identity: bool  # It has an `is` whose answer may differ for a symbol or a stand-in.
 
 
@@ -36,6 +46,7 @@ def facts(code: CodeType) -> Facts:
         return tuple(dict.fromkeys(step.argval for step in steps if step.opname in opnames))
 
     attributes = names("LOAD_ATTR", "LOAD_METHOD")
+    mentioned = {*attributes, *names("LOAD_GLOBAL")}
     reaches_class = bool({"type", "__class__"} & set(attributes))
     tests = [steps[at - 2 : at] for at, step in enumerate(steps) if step.opname == "IS_OP"]
     return Facts(
@@ -43,7 +54,9 @@ def facts(code: CodeType) -> Facts:
         attributes,
         bool(names("IMPORT_NAME")),
         bool(names("PUSH_EXC_INFO")),
-        any(_is_unsafe(left, right, reaches_class) for left, right in tests),
+        bool(names("STORE_GLOBAL") or {*names("STORE_DEREF")} & {*code.co_freevars}),
+        any(right.opname != "LOAD_CONST" for _, right in tests),
+        any(_is_unsafe(left, right, reaches_class) for left, right in tests) or bool({"is_", "is_not"} & mentioned),
     )
 
 
@@ -55,29 +68,48 @@ def _is_unsafe(left: dis.Instruction, right: dis.Instruction, reaches_class: boo
     return reaches_class or "LOAD_FAST" in right.opname
 
 
+def captured(function: Any) -> Captured:
+    """All that a function takes from its surroundings. Cache keys, traces and scalar code all read it here."""
+    snapshot = SNAPSHOT.get()
+    if snapshot is not None and function in snapshot:
+        return snapshot[function]
+    source, found = function.__code__, {}
+    for name in facts(source).globals:
+        found["global", name] = function.__globals__.get(name, function.__builtins__.get(name, MISSING))
+    for at, cell in enumerate(function.__closure__ or ()):
+        try:
+            found["cell", source.co_freevars[at]] = cell.cell_contents
+        except ValueError:
+            found["cell", source.co_freevars[at]] = MISSING
+    if function.__defaults__ or function.__kwdefaults__:
+        last = zip(source.co_varnames[: source.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        found |= {("default", name): x for name, x in (*last, *(function.__kwdefaults__ or {}).items())}
+    if snapshot is not None:
+        snapshot[function] = found
+    return found
+
+
 def global_value(function: FunctionType, name: str) -> Any:
-    value = function.__globals__.get(name, MISSING)
-    return function.__builtins__.get(name, MISSING) if value is MISSING else value  # type: ignore[attr-defined]
-
-
-def cell_value(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
+    return captured(function)["global", name]
 
 
 def in_library(definition: Any) -> bool:
-    """Whether a function or class is part of Python or of an array library, and so runs unchanged."""
-    return is_library(definition.__module__)
+    """Whether a function or class is part of Python, an array library or hmlp's interface, and so runs unchanged."""
+    if type(definition) is FunctionType:  # Not by `__module__`, which `functools.wraps` rewrites.
+        is_public = vars(sys.modules["hmlp"]).get(definition.__name__) is definition
+        return is_public or is_library(definition.__globals__.get("__name__"), definition.__globals__.get("__file__"))
+    is_from_exec = definition.__module__ == "builtins"
+    return bool(definition.__flags__ & _IMMUTABLE) or (is_library(definition.__module__) and not is_from_exec)
 
 
-def is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def is_library(module: Any, file: Any = None) -> bool:
+    """A user's own `profile.py` has the name of a standard module, but lies in another folder."""
+    package, file = str(module).partition(".")[0], file or getattr(sys.modules.get(module), "__file__", _STANDARD)
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and str(file).startswith(_STANDARD))
 
 
 def python_source(value: Any) -> Any:
     """The function behind `numba.njit` or `numba.vectorize`; anything else as it is."""
-    if not type(value).__module__.startswith("numba."):
+    if not str(type(value).__module__).startswith("numba."):
         return value
     return getattr(getattr(value, "_dispatcher", value), "py_func", value)

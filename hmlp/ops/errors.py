@@ -1,4 +1,18 @@
-"""The warning and exceptions that tracing raises."""
+"""The warnings and exceptions that tracing raises."""
+
+import re
+import sys
+import warnings
+
+_ONE_NUMBER = (
+    "an op is given single numbers, such as one coordinate x of a point and never the whole point; let op2 give one "
+    "coordinate's term, which op1 adds up, and put the rest in opkernel, as in "
+    "Metric(lambda x, y: (x - y) ** 2, opkernel=math.sqrt)"
+)
+_NO_WRITING = (
+    "an op cannot write to an array that it captured, since it is not called once for each element; return the "
+    "value and let opreduce fold it, or compute the matrix and use np.bincount or np.histogram on that"
+)
 
 
 class PerformanceWarning(UserWarning):
@@ -9,3 +23,24 @@ class PerformanceWarning(UserWarning):
 
 class Untraceable(BaseException):
     """An op did something that a graph cannot mirror. Not an `Exception`, so that ops do not catch it."""
+
+
+def as_if_a_point(deed: str) -> str:
+    return f"{deed}, but {_ONE_NUMBER}"
+
+
+def misuse(message: str) -> str | None:
+    """In the user's terms, an error of Python's, NumPy's or Numba's that comes from mistaking what an op is."""
+    if re.search("read-?only|'Selection' object does not support item assignment", message):
+        return _NO_WRITING
+    if "Symbol" in message and re.search(r"subscriptable|len\(\)|iterable|for @", message):
+        return as_if_a_point("it subscripts a number, or takes it for a sequence")
+    return None
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "hmlp":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -8,12 +8,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hmlp.ops import code, kinds
+from hmlp.ops.errors import warn
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
 
 T = TypeVar("T")
@@ -34,6 +36,7 @@ _FIXED = {
 }
 _READS_STATE = frozenset("random load loadtxt fromfile __globals__ __closure__".split())
 _DEEPEST = 6
+_CAUTIONS: ContextVar[list[str] | None] = ContextVar("cautions", default=None)  # Of the `compute` that is running.
 
 
 class Changeable(Exception):
@@ -70,14 +73,10 @@ def fingerprint(value: Any, arrays: list[np.ndarray] | None = None, depth: int =
 
 def _function(function: FunctionType, arrays: list[np.ndarray] | None, depth: int) -> Any:
     facts = code.facts(function.__code__)
-    if facts.imports or function.__dict__ or not _READS_STATE.isdisjoint(facts.attributes):
+    if facts.imports or facts.has_is or function.__dict__ or not _READS_STATE.isdisjoint(facts.attributes):
         raise Changeable
-    parts = [code.global_value(function, name) for name in facts.globals]
-    if function.__closure__:
-        parts += map(code.cell_value, function.__closure__)
-    if function.__defaults__ or function.__kwdefaults__:
-        parts += function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-    return function.__code__, *[fingerprint(part, arrays, depth) for part in parts]
+    found = code.captured(function)
+    return function.__code__, *found, *[fingerprint(part, arrays, depth) for part in found.values()]
 
 
 @functools.lru_cache(4 * CACHED_TRACES)
@@ -85,16 +84,42 @@ def _box(key: Hashable) -> list[Any]:
     return []
 
 
+def _box_for(tag: Hashable, values: tuple[Any, ...], arrays: list[np.ndarray] | None) -> list[Any] | None:
+    if arrays:
+        arrays.clear()
+    try:
+        return _box((tag, *[id(x) if id(x) in _FIXED else fingerprint(x, arrays) for x in values]))
+    except Changeable:
+        if arrays:
+            arrays.clear()
+        return None
+
+
 def remembered(
     tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T], arrays: list[np.ndarray] | None = None
 ) -> T:
     """`compute()`, which depends on the tag and the values alone, reused where the values allow."""
-    try:
-        box = _box((tag, *[id(x) if id(x) in _FIXED else fingerprint(x, arrays) for x in values]))
-    except Changeable:
-        box = []
-        if arrays:
-            arrays.clear()
+    box = _box_for(tag, values, arrays)
     if not box:
-        box.append(compute())
-    return box[0]
+        outer, cautions = code.SNAPSHOT.get(), list[str]()
+        snapshot, collecting = code.SNAPSHOT.set({} if outer is None else outer), _CAUTIONS.set(cautions)
+        try:
+            if box is not None and outer is None:  # Key the result by what `compute` will see.
+                box = _box_for(tag, values, arrays)
+            box = [] if box is None else box
+            box.append((compute(), tuple(dict.fromkeys(cautions))))
+        finally:
+            code.SNAPSHOT.reset(snapshot)
+            _CAUTIONS.reset(collecting)
+    for message in box[0][1]:
+        caution(message)
+    return box[0][0]
+
+
+def caution(message: str) -> None:
+    """Warn, once for the outermost `remembered` call, and again whenever its result is reused."""
+    cautions = _CAUTIONS.get()
+    if cautions is None:
+        warn(message, UserWarning)
+    else:
+        cautions.append(message)

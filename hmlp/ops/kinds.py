@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp._gate import is_array, on_host
+
 Bounds = tuple[int, int]
 
 BOOL, INT64, UINT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("?", "i8", "u8", "f4", "f8"))
@@ -78,6 +80,8 @@ def number(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         plain = value.ndim == 0 and value.dtype.type in OF_CLASS and not np.ma.is_masked(value)
         return np.asarray(value)[()] if plain else None
+    if is_array(value) and getattr(value, "shape", None) == ():  # As `tensor[0]` is.
+        return on_host(value, "a number that an op captured")[()]
     return next((cls(value) for cls in WEAK.values() if isinstance(value, cls)), None)
 
 

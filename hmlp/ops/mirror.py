@@ -1,4 +1,9 @@
-"""Copies of an op in which the things that it captured are replaced. The originals are never changed."""
+"""An op's view of what it captured: each thing is replaced by a counterpart when the op first reads it.
+
+Functions are copied, so that their globals can be counterparts too. Arrays become whatever a subclass of `Mirror`
+says. Any other object is hidden behind a `Proxy`, which passes every question on to it, so that the op gets
+Python's answer.
+"""
 
 from __future__ import annotations
 
@@ -6,160 +11,274 @@ import builtins
 import enum
 import functools
 import numbers
-import operator
+import re
 import sys
-from collections.abc import Mapping
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from types import CellType, FunctionType, MethodType, UnionType
 from typing import Any
 
 import numpy as np
 
-from hmlp.ops import code
+from hmlp._gate import is_array
+from hmlp.ops import code, kinds
+from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
+from hmlp.ops.recorder import Value
 
-_ATOMS = frozenset({int, bool, complex, str, bytes, type(None), np.ufunc, range})
-_HEAP_TYPE = 1 << 9  # In `type.__flags__`: a class written in Python.
+_ATOMS = {*kinds.OF_CLASS, str, bytes, type(None), type(...), type(NotImplemented), np.ufunc, range, slice, UnionType}
+_KEPT = BaseException | enum.Enum | numbers.Number | str | np.generic  # These, and their classes, stay as they are.
+_ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split()
+_SPECIAL = {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")} | {
+    f"__{name}__"
+    for name in """call getitem setitem delitem len contains iter next reversed enter exit hash eq ne lt le gt ge neg
+    pos abs invert bool int float complex index round floor ceil trunc str repr format dir instancecheck
+    subclasscheck array array_ufunc""".split()
+}
+_COPIES = ("copy", "__add__", "__mul__", "__rmul__", "__or__")
+_CHANGES = frozenset(
+    """__setitem__ __delitem__ __next__ append appendleft extend insert pop popleft popitem remove clear update
+    setdefault sort reverse add discard rotate send""".split()
+)
+_VARIES = re.compile(r"(^|numpy\.)(_?random|secrets|uuid|time)\.|\.(rand[a-z_]*|urandom|rvs|now)$")
+CHANGES_STATE = "changes something that it captured"
 
 
 class Mirror:
-    """Calling it gives the counterpart of a value. Subclasses say what arrays and sequences become."""
+    """Calling it gives the counterpart of a value. `standins` says, by id, what to call in place of a function."""
 
     def __init__(self, standins: Mapping[int, Any]) -> None:
-        self._standins = standins  # By the id of what each replaces.
-        self._made: dict[int, tuple[Any, Any]] = {}
+        self._standins = standins
+        self.keeps_floats = True  # If not, each is a new object, so that two names for one float are two parameters.
+        self._made: dict[int, tuple[Any, Any]] = {}  # By id: a value, kept alive, and its counterpart.
+        # By a proxy's `_Hidden` and a name or key. A number that another thread changes is then seen only once.
+        self.attributes: dict[Hashable, Any] = {}
+        self.items: dict[Hashable, Any] = {}
 
     def __call__(self, value: Any) -> Any:
-        if id(value) in self._standins:
-            return self._standins[id(value)]
         if type(value) is float:
-            return value * 1.0  # A new object, so that two names for one float are two parameters.
-        if type(value) in _ATOMS:
+            return value if self.keeps_floats else value * 1.0
+        if (type(value) in _ATOMS and id(value) not in self._standins) or isinstance(value, Value | Proxy):
             return value
         if id(value) not in self._made:
-            self._keep(value, value)  # What a cycle finds.
-            self._keep(value, self._copy(value))
+            self._keep(value, self._counterpart(value))
         return self._made[id(value)][1]
 
     def array(self, value: Any) -> Any:
-        raise NotImplementedError
+        """The counterpart of an ndarray or a CUDA array."""
+        return value
 
-    def sequence(self, value: Any, members: list[Any]) -> Any:
-        raise NotImplementedError
+    def members(self, members: list[Any]) -> Any:
+        """The counterpart of a tuple, from those of its members."""
+        return tuple(members)
+
+    def indexable(self, value: Any, name: str, args: Sequence[Any]) -> Any:
+        """What takes the place of an object whose special method `name` is given `args`; None if nothing does."""
 
     def inspect(self, facts: code.Facts) -> None:
         """Called for each function that is copied."""
 
+    def impure(self, deed: str) -> None:
+        """Called when the op does something that would not come out the same for each element."""
+
     def forget(self) -> None:
         self._made.clear()
+        self.attributes.clear()
+        self.items.clear()
 
-    def _keep(self, value: Any, copy: Any) -> Any:
-        self._made[id(value)] = value, copy
-        return copy
+    def proxy(self, target: Any, call: Callable[..., Any] | None = None) -> Any:
+        cls = type(target)
+        names = {name for base in cls.__mro__ for name in _SPECIAL & vars(base).keys()}
+        names = {name for name in names if getattr(cls, name) is not None} | ({"__radd__"} if cls is list else set())
+        patterns = tuple([abc for abc in (Mapping, Sequence) if issubclass(cls, abc)])
+        return _proxy_class(frozenset(names), patterns, issubclass(cls, dict))(_Hidden(self, target, call))
 
-    def _copy(self, value: Any) -> Any:
-        cls = type(value)
-        if cls is FunctionType:
-            return value if code.in_library(value) else self._function(value)
+    def _keep(self, value: Any, counterpart: Any) -> Any:
+        self._made[id(value)] = self._made[id(counterpart)] = value, counterpart
+        return counterpart
+
+    def _counterpart(self, value: Any) -> Any:
+        cls, source = type(value), code.python_source(value)
+        if id(value) in self._standins:
+            return self.proxy(value, self._standins[id(value)])
+        if type(source) is FunctionType and not code.in_library(source):
+            return self._function(value, source)
         if cls in (np.ndarray, np.memmap, np.matrix):
             return self.array(value)
-        if isinstance(value, ModuleType) or cls is SimpleNamespace:
-            return Proxy(value, self)
-        if cls is MethodType:
-            function = self(value.__func__)
-            return value if function is value.__func__ else MethodType(function, self(value.__self__))
-        if cls is functools.partial:
-            return functools.partial(self(value.func), *map(self, value.args), **self(value.keywords))
-        if cls in (tuple, list):
-            return self.sequence(value, [self(member) for member in value])
-        if cls is dict:
-            return {key: self(member) for key, member in value.items()}
-        if isinstance(value, tuple) and hasattr(cls, "_fields") and cls.__bases__ == (tuple,):
-            return cls._make(map(self, value))  # type: ignore[attr-defined]
-        if value is super:
-            return self._super
-        if code.python_source(value) is not value:
-            return self(code.python_source(value))
         if hasattr(cls, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
             return self.array(value)
-        owner = value if isinstance(value, type) else cls
-        special = issubclass(owner, BaseException | enum.Enum | numbers.Number | str | np.ndarray | Proxy)
-        if special or not owner.__flags__ & _HEAP_TYPE or code.in_library(owner):
-            return value
-        return value if owner is value and issubclass(owner, tuple) else Proxy(value, self)
+        if cls is MethodType and type(value.__func__) is FunctionType and not code.in_library(value.__func__):
+            return self.proxy(value, MethodType(self(value.__func__), self(value.__self__)))
+        if cls is functools.partial:
+            keywords = {name: self(x) for name, x in value.keywords.items()}
+            return self.proxy(value, functools.partial(self(value.func), *map(self, value.args), **keywords))
+        if cls is tuple and len(value) <= MAX_TUPLE:
+            return self.members([self(member) for member in value])
+        if cls.__bases__ == (tuple,) and hasattr(cls, "_fields"):
+            return cls._make(map(self, value))
+        if value is issubclass or value is functools.partial:  # To be given the originals.
+            return self.proxy(value)
+        if value is super:
+            return self._super
+        if isinstance(value, type):
+            return value if issubclass(value, _KEPT | tuple) or code.in_library(value) else self.proxy(value)
+        is_builtin = cls is type(sum) and value.__self__ is builtins  # These work on counterparts.
+        return value if is_builtin or isinstance(value, _KEPT) else self.proxy(value)
 
-    def _function(self, function: FunctionType) -> FunctionType:
-        facts = code.facts(function.__code__)
+    def _function(self, value: Any, function: FunctionType) -> Any:
+        source, facts = function.__code__, code.facts(function.__code__)
         self.inspect(facts)
-        scope: dict[str, Any] = {"__builtins__": builtins, "__name__": function.__module__}
+        scope: dict[str, Any] = {"__builtins__": builtins, "__name__": function.__globals__.get("__name__")}
         if facts.imports:
             scope["__builtins__"] = vars(builtins) | {"__import__": lambda *args: self(__import__(*args))}
             scope["__package__"] = function.__globals__.get("__package__")
-        originals = function.__closure__ or ()
-        cells = tuple([CellType() for _ in originals])
-        copy = self._keep(function, FunctionType(function.__code__, scope, function.__name__, None, cells))
-        for name in facts.globals:
-            if (value := code.global_value(function, name)) is not code.MISSING:
-                scope[name] = self(value)
-        for name, cell, original in zip(function.__code__.co_freevars, cells, originals, strict=True):
-            if (value := code.cell_value(original)) is not code.MISSING:
-                cell.cell_contents = value if name == "__class__" else self(value)
-        if function.__defaults__:
-            copy.__defaults__ = tuple(map(self, function.__defaults__))
-        if function.__kwdefaults__:
-            copy.__kwdefaults__ = self(function.__kwdefaults__)
-        if function.__dict__:
-            copy.__dict__.update(self(function.__dict__))
-        return copy
+        cells = {name: CellType() for name in source.co_freevars}
+        copy = FunctionType(source, scope, function.__name__, None, tuple(cells.values()))
+        proxy = self._keep(value, self.proxy(value, copy))  # What a recursion finds.
+        defaults = {}
+        for (place, name), found in code.captured(function).items():
+            if place == "default":
+                defaults[name] = self(found)
+            elif found is not code.MISSING and place == "global":
+                scope[name] = self(found)
+            elif found is not code.MISSING:
+                cells[name].cell_contents = found if name == "__class__" else self(found)
+        copy.__defaults__ = tuple([defaults.pop(x) for x in source.co_varnames[: source.co_argcount] if x in defaults])
+        copy.__kwdefaults__ = defaults
+        return proxy
 
     def _super(self, *args: Any) -> Any:
         if not args:
             frame = sys._getframe(1)
             args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        parent, mirror = super(*map(original, args)), self
-
-        class Parent:
-            def __getattribute__(self, name: str) -> Any:
-                return mirror(getattr(parent, name))
-
-        return Parent()
+        return self(super(*original(args)))
 
 
-def original(value: Any) -> Any:
-    return value._hmlp_target if type(value) is Proxy else value
+class _Hidden:
+    """What lies behind a proxy, and how it answers."""
+
+    def __init__(self, mirror: Mirror, target: Any, call: Callable[..., Any] | None) -> None:
+        self.mirror, self.target, self.call = mirror, target, call
+        self.is_new = False  # Whether the op made the object itself, and so may change it.
+
+    def attribute(self, name: str) -> Any:
+        mirror, target = self.mirror, self.target
+        if name == "__class__" or name.startswith("__array"):  # `isinstance` and NumPy need the real ones.
+            return getattr(type if isinstance(target, type) and name != "__class__" else target, name)
+        if name == "dtype" and (isinstance(target, np.dtype) or (type(target) is type and target in kinds.OF_CLASS)):
+            return np.dtype(target)  # NumPy takes any object with a `dtype` for that dtype.
+        if (self, name) in mirror.attributes:
+            return mirror.attributes[self, name]
+        found, is_container = getattr(target, name), isinstance(target, Iterator | Collection) and not is_array(target)
+        is_routed = name in (*_CHANGES, *_COPIES, "get") and is_container and callable(found)
+        if is_routed and (not isinstance(found, MethodType) or code.in_library(found.__func__)):
+            return mirror.proxy(found, functools.partial(self.method, name))
+        if isinstance(found, numbers.Number | np.ndarray) and not mirror.keeps_floats:
+            return mirror.attributes.setdefault((self, name), mirror(found))
+        return mirror(found)
+
+    def assign(self, name: str, value: Any) -> None:
+        self.mirror.attributes[self, name] = value
+        if self.is_new:
+            setattr(self.target, name, value)
+        else:
+            self.mirror.impure(CHANGES_STATE)
+
+    def special(self, proxy: Proxy, name: str, /, *args: Any, **options: Any) -> Any:
+        if name == "__call__" and self.call is not None:
+            return self.call(*args, **options)
+        method = getattr(type(self.target), name, None)
+        if type(method) is FunctionType and not code.in_library(method):
+            return self.mirror(method)(proxy, *args, **options)
+        if name == "__call__":
+            return self.library_call(args, options)
+        if (other := self.mirror.indexable(self.target, name, args)) is not None:
+            return getattr(other, name)(*args)
+        return args[0] + list(proxy) if method is None else self.method(name, *args, **options)  # `[1] + proxy`
+
+    def method(self, name: str, /, *args: Any, **options: Any) -> Any:
+        """A library's method. A list or dict is copied before it is changed."""
+        mirror, is_builtin = self.mirror, type(self.target) in (list, dict)
+        if name in _CHANGES:
+            mirror.items.clear()
+            if not self.is_new:
+                mirror.impure(CHANGES_STATE)
+                self.target = self.target.copy() if is_builtin else self.target
+        result = getattr(type(self.target), name)(self.target, *original(args), **options)
+        if name in ("__iter__", "__reversed__"):
+            return map(mirror, result)
+        if is_builtin and name in ("__getitem__", "get") and type(args[0]) in (str, int) and type(result) is float:
+            return mirror.items.setdefault((self, name, args), mirror(result))
+        result = result if name == "__array__" else mirror(result)
+        if is_builtin and isinstance(result, Proxy) and (name in _COPIES or slice in map(type, args)):
+            _behind(result).is_new = True
+        return result
+
+    def library_call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """A library gets the originals, unless it may have to run some of the op on symbols."""
+        function, owner = self.target, getattr(self.target, "__self__", None)
+        is_method = owner is not None and not isinstance(owner, type(sys))
+        module = type(owner).__module__ if is_method else getattr(function, "__module__", None)
+        name = getattr(function, "__name__", "")
+        if _VARIES.search(f"{module}.{name}") and not str(module).startswith("jax"):
+            self.mirror.impure("draws random numbers or reads the clock")
+        if (
+            module == "inspect"
+            or function is issubclass
+            or function is functools.partial
+            or _is_plain((*args, *options.values()))
+        ):
+            args, options = original(args), {name: original(x) for name, x in options.items()}
+        elif not is_method and not isinstance(function, type):
+            return function(*args, **options)
+        result = function(*args, **options)
+        if isinstance(result, Iterator):
+            return map(self.mirror, result)
+        if type(result) in (np.ndarray, list, dict) and not is_method:  # The op's own, which it may fill.
+            return result
+        result = self.mirror(result)
+        if isinstance(result, Proxy) and (isinstance(function, type) or name == "tolist"):
+            _behind(result).is_new = True
+        return result
 
 
 class Proxy:
-    """A module, class or instance whose attributes are mirrored as they are read."""
+    """Stands for any object. Each subclass has just the special methods of the classes that it stands for."""
 
-    def __init__(self, target: Any, mirror: Mirror) -> None:
-        self._hmlp_target, self._hmlp_mirror = target, mirror
+    __slots__ = ("hidden",)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._hmlp_target)
+    def __init__(self, hidden: _Hidden) -> None:
+        object.__setattr__(self, "hidden", hidden)
 
-    def __getattr__(self, name: str) -> Any:
-        value = self.__dict__[name] = self._hmlp_mirror(getattr(self._hmlp_target, name))
-        return value
+    def __getattribute__(self, name: str) -> Any:
+        return _behind(self).attribute(name)
 
-    def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, self._hmlp_target)
+    def __setattr__(self, name: str, value: Any) -> None:
+        _behind(self).assign(name, value)
 
 
-def _forward(name: str, fallback: Any) -> None:
-    def method(proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        target, mirror = proxy._hmlp_target, proxy._hmlp_mirror
-        function = getattr(type(target), name, None)
-        if type(function) is FunctionType and not code.in_library(function):
-            return mirror(function)(proxy, *args, **kwargs)
-        result = fallback(target, *map(original, args), **kwargs)
-        return mirror(result) if name in ("__call__", "__getitem__") else result
-
-    setattr(Proxy, name, method)
+_behind: Callable[[Any], _Hidden] = vars(Proxy)["hidden"].__get__
 
 
-for _function in (bool, len, iter, hash, float, int, str, repr):
-    _forward(f"__{_function.__name__}__", _function)
-for _name in "call getitem contains index neg abs eq ne lt le gt ge add sub mul truediv pow".split():
-    _forward(f"__{_name}__", getattr(operator, _name))
-for _name in "add sub mul truediv pow".split():
-    _forward(f"__r{_name}__", lambda target, other, name=_name: getattr(operator, name)(other, target))
+@functools.lru_cache(CACHED_TRACES)
+def _proxy_class(names: frozenset[str], patterns: tuple[Any, ...], is_dict: bool) -> Any:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda proxy, /, *args, **options: _behind(proxy).special(proxy, name, *args, **options)
+
+    cls = type("captured object", (Proxy,), {"__slots__": (), **{name: forward(name) for name in names}})
+    for abc in patterns:  # `match` asks for these.
+        abc.register(cls)
+    if is_dict:
+        cls.__array_ufunc__ = None  # type: ignore[attr-defined]  # Or NumPy would take it for a sequence.
+    return cls
+
+
+def original(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(original, value))
+    return _behind(value).target if isinstance(value, Proxy) else value
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether it is sure to hold no symbol, and to be no function that has a counterpart of its own."""
+    if type(x) is tuple:
+        return all(map(_is_plain, x))
+    return type(x) in _ATOMS or isinstance(x, type | np.dtype) or (isinstance(x, Proxy) and _behind(x).call is None)

@@ -62,6 +62,8 @@ class Recorder(Builder):
         self.values: list[Any] = []
         self.errors: dict[Hashable, Callable[[], BaseException]] = {}
         self.refusal: str | None = None  # Stays set even if the op or NumPy swallows `Untraceable`.
+        self.cautions: list[str] = []  # Warnings for the user.
+        self.tables: dict[int, tuple[np.ndarray, Any]] = {}  # By id: a sequence as an array, and itself.
         self.catches = False  # The op has an `except`, so its faults must be raised for real.
         self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
         self.paths = 1

@@ -6,16 +6,17 @@ import cmath
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hmlp._gate import by_position, is_array, on_host
 from hmlp.ops import captured, code, kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import RANGE, WEAK
 from hmlp.ops.limits import MAX_TYPE_FORKS
-from hmlp.ops.mirror import Mirror, original
+from hmlp.ops.mirror import CHANGES_STATE, Mirror
 from hmlp.ops.recorder import Recorder, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
 
@@ -116,7 +117,7 @@ def _remainder(x: Any, y: Any) -> Any:
 
 def _dist(p: Any, q: Any) -> Any:
     floats = _in_floats(operator.sub, operator.sub)
-    return _PLAIN[id(math.hypot)](*[floats(x, y) for x, y in zip(p, q, strict=True)])
+    return _STANDINS[id(math.hypot)](*[floats(x, y) for x, y in zip(p, q, strict=True)])
 
 
 def _as_complex_ufunc(function: Any, ufunc: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -136,84 +137,35 @@ def _isclose(x: Any, y: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> 
     return weak.weaken((x == y) | (near & np.isfinite(x) & np.isfinite(y)))
 
 
-class Cast:
-    """Stands in for a scalar class, whether it is called, compared or used as a dtype."""
-
-    def __init__(self, cls: type) -> None:
-        self._cls, self._kind, self.dtype = cls, kinds.OF_CLASS[cls], np.dtype(cls)
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        r, kind = recorder_of(*args), self._kind
-        if r is None:
-            return self._cls(*args, **options)
-        if len(args) == 2 and self.dtype.kind == "c" and all(np.dtype(kind_of(x)).kind != "c" for x in args):
-            part = np.finfo(self.dtype).dtype.name
-            return r.symbol(r.complex(r.force(args[0], part), r.force(args[1], part)), kind)
-        if len(args) > 1 or options:
-            r.refuse(f"{self._cls.__name__} with these arguments has no vector form")
-        (x,) = args
-        if x._kind == "complex" and self.dtype.kind in "iuf":
-            raise TypeError(f"a Python complex number cannot be converted to {kind}")
-        if kind == "int":
-            return weak.to_int(x)
-        if x._kind in WEAK and self.dtype.kind in "iu":
-            return r.symbol(r.convert(weak.to_int(x), kind), kind)
-        return x.astype(kind) if kind == "float16" else r.symbol(r.force(x, kind), kind)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__array"):
-            raise AttributeError(name)
-        return getattr(self._cls, name)
-
-    def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, self._cls)
-
-    def __subclasscheck__(self, cls: Any) -> bool:
-        return issubclass(_real_class(cls), self._cls)
-
-    def __eq__(self, other: object) -> bool:
-        return self._cls == _real_class(other)
-
-    def __hash__(self) -> int:
-        return hash(self._cls)
-
-    def __repr__(self) -> str:
-        return repr(self._cls)
-
-    def __or__(self, other: Any) -> Any:
-        return self._cls | _real_class(other)
-
-    __ror__ = __or__
+def _cast(cls: type, *args: Any, **options: Any) -> Any:
+    """A call of a scalar class."""
+    r, kind, dtype = recorder_of(*args), kinds.OF_CLASS[cls], np.dtype(cls)
+    if r is None:
+        return cls(*args, **options)
+    if len(args) == 2 and dtype.kind == "c" and all(np.dtype(kind_of(x)).kind != "c" for x in args):
+        part = np.finfo(dtype).dtype.name
+        return r.symbol(r.complex(r.force(args[0], part), r.force(args[1], part)), kind)
+    if len(args) > 1 or options:
+        r.refuse(f"{cls.__name__} with these arguments has no vector form")
+    (x,) = args
+    if x._kind == "complex" and dtype.kind in "iuf":
+        raise TypeError(f"a Python complex number cannot be converted to {kind}")
+    if kind == "int":
+        return weak.to_int(x)
+    if x._kind in WEAK and dtype.kind in "iu":
+        return r.symbol(r.convert(weak.to_int(x), kind), kind)
+    return x.astype(kind) if kind == "float16" else r.symbol(r.force(x, kind), kind)
 
 
-_CASTS: dict[type, Cast] = {cls: Cast(cls) for cls in kinds.OF_CLASS}
+_CASTS: dict[type, Callable[..., Any]] = {cls: functools.partial(_cast, cls) for cls in kinds.OF_CLASS}
 
 
-class _Dtype:
-    """Stands in for a dtype in an op that may call its `type`."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self.type = dtype, _CASTS.get(dtype.type, dtype.type)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return self.dtype.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.dtype, name)
-
-    def __eq__(self, other: Any) -> bool:
-        return self.dtype == other
-
-    def __hash__(self) -> int:
-        return hash(self.dtype)
-
-    def __str__(self) -> str:
-        return str(self.dtype)
+def _hasattr(x: Any, name: str) -> bool:
+    return hasattr(x.__class__() if recorder_of(x) else x, name)  # A symbol has the methods of every scalar.
 
 
-def _real_class(cls: Any) -> Any:
-    return cls._cls if type(cls) is Cast else original(cls)
+def _getattr(x: Any, name: str, *default: Any) -> Any:
+    return default[0] if default and not _hasattr(x, name) else getattr(x, name)
 
 
 def _compare(r: Recorder, order: Callable[[Any, Any], Any], x: Any, y: Any) -> int:
@@ -271,41 +223,36 @@ def _pow(x: Any, y: Any, modulus: Any = None) -> Any:
     return pow(x, y, modulus)
 
 
-_PLAIN = {id(function): _as_ufunc(function, name) for function, name in MATH.items()} | {
-    id(math.modf): _in_floats(math.modf, np.modf),
-    id(math.remainder): _in_floats(math.remainder, _remainder),
-    id(math.dist): _dist,
+_STANDINS: dict[int, Any] = {
+    id(original): standin
+    for original, standin in (
+        *[(function, _as_ufunc(function, name)) for function, name in MATH.items()],
+        *[(function, _as_complex_ufunc(function, getattr(np, name))) for function, name in CMATH.items()],
+        *_CASTS.items(),
+        (math.modf, _in_floats(math.modf, np.modf)),
+        (math.remainder, _in_floats(math.remainder, _remainder)),
+        (math.dist, _dist),
+        (math.isclose, _isclose),
+        (cmath.phase, _as_complex_ufunc(cmath.phase, np.angle)),
+        (min, _extreme(min)),
+        (max, _extreme(max)),
+        (np.min, _reduction(np.min, np.minimum)),
+        (np.max, _reduction(np.max, np.maximum)),
+        (pow, _pow),
+        (hasattr, _hasattr),
+        (getattr, _getattr),
+    )
 }
-_TRACING = (
-    _PLAIN
-    | {id(function): _as_complex_ufunc(function, getattr(np, name)) for function, name in CMATH.items()}
-    | {id(cls): cast for cls, cast in _CASTS.items()}
-    | {
-        id(min): _extreme(min),
-        id(max): _extreme(max),
-        id(np.min): _reduction(np.min, np.minimum),
-        id(np.max): _reduction(np.max, np.maximum),
-        id(pow): _pow,
-        id(math.isclose): _isclose,
-        id(cmath.phase): _as_complex_ufunc(cmath.phase, np.angle),
-        id(issubclass): lambda cls, parents: issubclass(_real_class(cls), parents),
-    }
-)
-# The ufuncs that give float16 for small integers.
-_PLAIN |= {
-    id(ufunc): functools.partial(_call, ufunc)
-    for ufunc in vars(np).values()
-    if isinstance(ufunc, np.ufunc) and ufunc.types[0] in ("e->e", "ee->e", "f->f", "ff->f") and ufunc.nin == 1
-} | {id(ufunc): functools.partial(_call, ufunc) for ufunc in (np.arctan2, np.hypot, np.copysign, np.logaddexp)}
+NEEDS_SAME_FLOATS = "it may ask whether a float `is` another, as in `marker is np.nan`"
 
 
 class Tracing(Mirror):
     """Makes an op able to run on symbols. If `sealed`, it is refused the contents of its arrays."""
 
-    def __init__(self, r: Recorder, sealed: bool) -> None:
-        super().__init__(_TRACING)
-        self._recorder, self._sealed = r, sealed
-        self._keep(type, self._type)
+    def __init__(self, r: Recorder, sealed: bool, keeps_floats: bool) -> None:
+        super().__init__(_STANDINS)
+        self._recorder, self._sealed, self.keeps_floats = r, sealed, keeps_floats
+        self._keep(type, self.proxy(type, self._type))
 
     def array(self, value: Any) -> Any:
         if self._sealed:
@@ -315,32 +262,50 @@ class Tracing(Mirror):
         whole = captured.Selection(self._recorder, value, (None,) * len(value.shape))
         return whole if whole.ndim else whole[()]
 
-    def sequence(self, value: Any, members: list[Any]) -> Any:
-        return captured.Tuple(members) if type(value) is tuple else captured.List(members)
+    def members(self, members: list[Any]) -> Any:
+        return captured.Tuple(members)
+
+    def indexable(self, value: Any, name: str, args: Sequence[Any]) -> Any:
+        key = args[0] if args and type(args[0]) is tuple else args[:1]
+        if recorder_of(*key) is None or name == "__contains__":
+            return None
+        if name == "__setitem__" and not isinstance(value, dict):
+            return self.array(np.empty(1))  # Refuses the write as an array does.
+        if name != "__getitem__":
+            return self(on_host(value, "an array that an op captured")) if is_array(value) else None
+        if (id(value), len(key)) not in self.items:
+            if is_array(value):
+                self.items[id(value), len(key)] = self(by_position(value, len(key)))
+            elif isinstance(value, list | tuple):
+                self.items[id(value), len(key)] = self.members([self(member) for member in value[:]])
+        return self.items.get((id(value), len(key)))
+
+    def impure(self, deed: str) -> None:
+        self._recorder.cautions.append(
+            f"{self._recorder.name} {deed}, but it is traced rather than called for each element, so all elements "
+            "see the same value; compute an array beforehand and index it, as in lambda v, i, j: v + noise[i, j]"
+        )
 
     def inspect(self, facts: code.Facts) -> None:
         self._recorder.catches |= facts.catches
         if self._sealed and (facts.catches or {"isinstance", "type"} & {*facts.globals}):
             self._recorder.refuse("it may notice that its arrays are sealed")
         if "type" in facts.attributes:
-            self._recorder.shown = _Dtype
+            self._recorder.shown = self.proxy
+        if facts.has_is and not self.keeps_floats:
+            self._recorder.refuse(NEEDS_SAME_FLOATS)
+        if facts.rebinds:
+            self.impure(CHANGES_STATE)
+        if names := {"globals", "eval", "exec", "id"} & {*facts.globals}:
+            self._recorder.refuse(f"it calls {min(names)}")
         if facts.compares_identity:
             self._recorder.refuse("it compares values or their classes with `is`")
 
-    def _copy(self, value: Any) -> Any:
-        return self._recorder.shown(value) if isinstance(value, np.dtype) else super()._copy(value)
+    def _counterpart(self, value: Any) -> Any:
+        return self._recorder.shown(value) if isinstance(value, np.dtype) else super()._counterpart(value)
 
     def _type(self, value: Any) -> Any:
         return np.ndarray if isinstance(value, captured.HostArray) else self(value.__class__)
-
-
-class _Plain(Mirror):
-    def array(self, value: Any) -> Any:
-        value = value if isinstance(value, np.ndarray) else value.get()
-        return value.astype(np.float32) if value.dtype.type is np.float16 else value
-
-    def sequence(self, value: Any, members: list[Any]) -> Any:
-        return value if all(map(operator.is_, value, members)) else type(value)(members)
 
 
 def add_members(x: Any, y: Any) -> Any:
@@ -358,10 +323,6 @@ def runnable(op: Any, mirror: Mirror) -> Callable[..., Any]:
     return add_members if op is operator.add else mirror(op)
 
 
-def plain(op: Any) -> Callable[..., Any]:
-    """The op as hmlp reads it, for NumPy scalars.
-
-    `math.*` acts as the matching ufunc, an `njit` function is its source, `add` takes tuples element
-    by element, and float16 is computed in float32. Call it under `np.errstate(all="ignore")`.
-    """
-    return runnable(op, _Plain(_PLAIN))
+def on_numbers(op: Any) -> Callable[..., Any]:
+    """The op for NumPy scalars, with `math.*` as the matching ufunc and an `njit` function as its source."""
+    return runnable(op, Mirror(_STANDINS))

@@ -9,11 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hmlp.ops import kinds, ufuncs, weak
+from hmlp.ops.errors import as_if_a_point
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.limits import MAX_INDEX_FORKS
 from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, type_of
 
 _OF_COMPLEX = (np.add, np.subtract, np.multiply, np.divide, np.power, np.equal, np.not_equal)
+_REDUCTIONS = frozenset("sum prod mean median min max amin amax any all nansum nanmean nanmin nanmax".split())
+_OF_VECTORS = frozenset("norm vector_norm dot vdot inner einsum average std var count_nonzero corrcoef".split())
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Symbol], Any]:
@@ -83,6 +86,8 @@ class Symbol(Value):
         if name == "dtype" and self._kind not in WEAK:
             return self._recorder.shown(COMPUTED[self._kind])
         if not name.startswith("__") and hasattr(self.__class__, name):
+            if name in _REDUCTIONS:
+                return functools.partial(getattr(np, name), self)
             self._recorder.refuse(f".{name} has no vector form")
         raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
 
@@ -118,8 +123,14 @@ class Symbol(Value):
         return ufuncs.apply(self._recorder, ufunc, *operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        name = function.__name__
+        if name in _REDUCTIONS and len(args) == 1 and options.keys() <= {"axis"}:
+            self._recorder.cautions.append(as_if_a_point(f"{self._recorder.name} takes the {name} of one number"))
+            return self.astype(function(COMPUTED[self._kind].type(0)).dtype)
+        if name in _OF_VECTORS:
+            self._recorder.refuse(as_if_a_point(f"it calls {name}"))
         if function not in _FUNCTIONS or any(x is not None and operand(x) is None for x in args):
-            self._recorder.refuse(f"np.{function.__name__} has no vector form")
+            self._recorder.refuse(f"np.{name} has no vector form")
         return _FUNCTIONS[function](self._recorder, *map(operand, args), **options)
 
     def _part(self, which: str) -> Any:

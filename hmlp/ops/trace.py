@@ -16,7 +16,7 @@ import numpy as np
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import Selection
-from hmlp.ops.errors import Untraceable
+from hmlp.ops.errors import Untraceable, misuse
 from hmlp.ops.fingerprint import remembered
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import COMPUTED, Form, Type
@@ -52,6 +52,7 @@ class Target(NamedTuple):
 class Traced(NamedTuple):
     op: Op
     form: Form
+    cautions: tuple[str, ...] = ()
 
 
 class _Path(NamedTuple):
@@ -82,24 +83,12 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
 
     arrays: list[np.ndarray] = []
 
-    def attempt(sealed: bool = False) -> Traced | str:
-        r = Recorder(name, Symbol)
-        mirror = standins.Tracing(r, sealed)
-        try:
-            with np.errstate(all="ignore"):
-                return _trace(r, standins.runnable(op, mirror), arguments, target)
-        except Untraceable as refusal:
-            return str(refusal)
-        finally:  # Break the cycles, which would keep the user's arrays alive.
-            del r.symbol
-            mirror.forget()
-
     def template() -> Traced | str | None:
         """A trace that saw no array's contents, with positions in `arrays` where it loads from them."""
         if not arrays:
-            return attempt()
+            return _attempt(op, name, arguments, target)
         try:
-            traced = attempt(sealed=True)
+            traced = _attempt(op, name, arguments, target, sealed=True)
         except Exception:
             return None
         if isinstance(traced, str):
@@ -111,11 +100,27 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
     found = remembered((name, arguments, target), (op,), template, arrays)
     if isinstance(found, Traced) and arrays:
         return _with_values(found, [arrays[x] if type(x) is int else x for x in found.op.values])
-    return found or attempt()
+    return found or _attempt(op, name, arguments, target)
+
+
+def _attempt(
+    op: Any, name: str, arguments: Arguments, target: Target | None, sealed: bool = False, keeps_floats: bool = False
+) -> Traced | str:
+    r = Recorder(name, Symbol)
+    mirror = standins.Tracing(r, sealed, keeps_floats)
+    try:
+        with np.errstate(all="ignore"):
+            return _trace(r, standins.runnable(op, mirror), arguments, target)
+    except Untraceable as refusal:
+        again = r.refusal == standins.NEEDS_SAME_FLOATS
+        return _attempt(op, name, arguments, target, sealed, True) if again else str(refusal)
+    finally:  # Break the cycles, which would keep the user's arrays alive.
+        del r.symbol, r.shown
+        mirror.forget()
 
 
 def _with_values(traced: Traced, values: list[Any]) -> Traced:
-    return Traced(Op(traced.op.graph, tuple(values), traced.op.errors), traced.form)
+    return Traced(Op(traced.op.graph, tuple(values), traced.op.errors), traced.form, traced.cautions)
 
 
 def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, target: Target | None) -> Traced:
@@ -140,7 +145,8 @@ def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, targ
     r.check_size()
     live = [key for key, node in faults.items() if node != FALSE]
     graph, slots = r.finish(results, [faults[key] for key in live])
-    return Traced(Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live])), form)
+    op = Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live]))
+    return Traced(op, form, tuple(dict.fromkeys(r.cautions)))
 
 
 def holdable(member: Type, what: str) -> Type:
@@ -192,10 +198,12 @@ def _record(r: Recorder, error: Exception, key: int) -> None:
     deliberate = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
     ours = last.tb_frame.f_globals.get("__package__") == __package__
     # These may be complaints about the symbol rather than about its value.
-    foreign = code.is_library(last.tb_frame.f_globals.get("__name__"))
-    if r.refusal or foreign or (isinstance(error, TypeError | RecursionError) and not deliberate):
+    foreign = code.is_library(*map(last.tb_frame.f_globals.get, ("__name__", "__file__")))
+    if not deliberate and (message := misuse(str(error))):
+        r.errors[key] = functools.partial(type(error), f"{r.name}: {message}")
+    elif r.refusal or foreign or (isinstance(error, TypeError | RecursionError) and not deliberate):
         r.refuse(f"tracing it raised {type(error).__name__}: {error}")
-    if ours and deliberate:
+    elif ours and deliberate:
         r.errors[key] = functools.partial(type(error), f"{r.name}: {error}")
     else:
         r.errors[key] = functools.partial(_revived, type(error), error.args, dict(vars(error)), r.name)

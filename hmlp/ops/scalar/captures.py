@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp._gate import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import MAX_TUPLE
 
@@ -57,11 +58,17 @@ def is_constant(value: Any) -> bool:
     if value is None or isinstance(value, str | type | ModuleType | np.dtype | np.ufunc):
         return True
     own = isinstance(value, MethodType | functools.partial) or not code.in_library(type(value))
-    return callable(value) and not own and (type(value) is not FunctionType or code.in_library(value))
+    return (
+        callable(value) and not (own or is_array(value)) and (type(value) is not FunctionType or code.in_library(value))
+    )
 
 
 def cell(function: FunctionType, name: str) -> Any:
-    return code.cell_value((function.__closure__ or ())[function.__code__.co_freevars.index(name)])
+    return code.captured(function)["cell", name]
+
+
+def default(function: FunctionType, name: str) -> Any:
+    return code.captured(function)["default", name]
 
 
 class Captures:

@@ -11,14 +11,11 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.errors import TypingError
-from numba.core.registry import cpu_target
-from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_cast, models, register_model
 
 from hmlp.ops import kinds
 from hmlp.ops.kinds import COMPUTED, WEAK
+from hmlp.ops.scalar.internals import Conversion, TypingError, cgutils, cpu_target, types
 
 _WIDE = ir.IntType(128)  # Holds every int64 and uint64, and their products.
 

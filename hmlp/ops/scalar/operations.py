@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils, types
 
 from hmlp.ops import kinds, standins
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
+from hmlp.ops.scalar.internals import cgutils, types
 from hmlp.ops.scalar.numbers import (
     Code,
     Plan,

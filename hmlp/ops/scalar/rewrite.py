@@ -11,14 +11,13 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import compiler, ir, ir_utils, untyped_passes
-from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.errors import TypingError
 
+from hmlp._gate import by_position, is_array
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.limits import MAX_TUPLE
 from hmlp.ops.scalar import numbers, operations, runtime
-from hmlp.ops.scalar.captures import Capture, Captures, Slot, cell, is_constant, outline
+from hmlp.ops.scalar.captures import Capture, Captures, Slot, cell, default, is_constant, outline
+from hmlp.ops.scalar.internals import FunctionPass, TypingError, compiler, ir, ir_utils, register_pass, untyped_passes
 
 
 class Program:
@@ -108,7 +107,19 @@ class _Resolver(_Editor):
         elif isinstance(value, ir.Expr) and value.op == "make_function":
             raise TypingError("it passes around a function that it defines")
         elif isinstance(value, ir.Expr) and value.op == "call" and value.func.name in self.known:
+            if self.known[value.func.name].value is len:
+                value.args = [self.gated(x, 0) for x in value.args]
             statement.value = self.bind(self.known[value.func.name], value)
+        elif isinstance(value, ir.Expr) and value.op in ("getitem", "getiter"):
+            key: Any = self.definition(value.index) if value.op == "getitem" else None
+            value.value = self.gated(value.value, len(key.items) if getattr(key, "op", "") == "build_tuple" else 1)
+
+    def gated(self, variable: Any, axes: int) -> Any:
+        """The variable or, if it holds another library's array, that array as NumPy's."""
+        capture = self.known.get(variable.name)
+        if capture is None or not is_array(capture.value) or isinstance(outline(capture.value), Slot):
+            return variable
+        return self.variable(self.follow(capture, by_position, axes))
 
     def capture(self, value: Any) -> Capture | None:
         if isinstance(value, ir.Arg):
@@ -170,10 +181,9 @@ class _Resolver(_Editor):
         bound = {}
         if call.vararg is None and not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
             signature = inspect.signature(function, follow_wrapped=False)
-            last = range(-len(function.__defaults__ or ()), 0)
-            defaults = self.items(callee, "__kwdefaults__", function.__kwdefaults__ or ())
-            for at, default in self.items(callee, "__defaults__", last).items():
-                defaults[function.__code__.co_varnames[function.__code__.co_argcount + at]] = default
+            defaults = {
+                x: self.follow(callee, default, x) for place, x in code.captured(function) if place == "default"
+            }
             given = defaults | signature.bind(*args, **options).arguments
             for name, x in given.items():
                 capture = x if isinstance(x, Capture) else self.known.get(x.name)
@@ -260,6 +270,8 @@ class _Retyper(_Editor):
         return e
 
     def function_call(self, function: Any, args: list[Any]) -> Any:
+        if hasattr(function, "argtypes"):  # A ctypes function, which cannot be looked up in the tables below.
+            return self.call(function, *map(self.strong, args))
         ufunc = function if isinstance(function, np.ufunc) else operations.OPERATORS.get(function)
         if ufunc is not None and ufunc.nin == len(args) and ufunc.nout == 1:
             return self.operate(operations.for_operator(function, ufunc), *args)

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
-from numba.core import types
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.errors import NumbaWarning
 
+from hmlp.jit.internals import compiling
 from hmlp.ops import kinds, standins
 from hmlp.ops.builder import Builder
+from hmlp.ops.errors import misuse
 from hmlp.ops.graph import Native, Op
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK, Form, Type
 from hmlp.ops.limits import CACHED_NATIVES, MAX_TUPLE
 from hmlp.ops.scalar import numbers, runtime
 from hmlp.ops.scalar.captures import CELL, Capture, Captures
+from hmlp.ops.scalar.internals import NumbaWarning, types
 from hmlp.ops.scalar.rewrite import Program
-from hmlp.ops.trace import Arguments, Target, Traced, holdable, input_names, members_of
+from hmlp.ops.trace import Arguments, Target, Traced, input_names
 
 _CALLERS = {
     1: lambda op, w: op(w),
@@ -47,15 +49,13 @@ def untraced(op: Any, name: str, arguments: Arguments, target: Target | None, re
     try:
         compiled, values = _compiled(op, arguments)
     except Exception as error:  # Numba raises errors of many classes.
-        if not types_only:
-            raise TypeError(f"{reason}, and Numba cannot compile it: {_summary(error)}") from error
-        return _call(Native(0, 0, None, reason), name, arguments, _probed(op, name, arguments), target, TypeError)
+        raise TypeError(f"{reason}, and Numba cannot compile it: {_summary(error)}") from error
     if types_only:
         return _call(Native(0, 0, None, reason), name, arguments, compiled.form, target, TypeError)
     memory = np.zeros(runtime.CAPTURES_AT + compiled.captures.size, np.uint8)
     arrays = compiled.captures.pack(values, memory[runtime.CAPTURES_AT :])
     native = Native(compiled.entry.address, memory.ctypes.data, (compiled, memory, arrays), reason)
-    error_of = functools.partial(_failure, standins.plain(op), name, arguments, memory)
+    error_of = functools.partial(_failure, op, name, arguments, memory)
     return _call(native, name, arguments, compiled.form, target, error_of)
 
 
@@ -66,7 +66,7 @@ def _compiled(op: Any, arguments: Arguments) -> tuple[_Compiled, list[Any]]:
     for compiled in _cache.copy():
         if compiled.given == given and (values := compiled.captures.current(op)) is not None:
             return compiled, values
-    with global_compiler_lock, warnings.catch_warnings(action="ignore", category=NumbaWarning):
+    with compiling(), _checking_bounds(), warnings.catch_warnings(action="ignore", category=NumbaWarning):
         captures = Captures(op)
         caller = Program(captures).dispatcher(Capture(-1, _CALLERS[len(given)]), {"op": captures.root})
         caller.compile((types.none, *given))
@@ -79,6 +79,16 @@ def _compiled(op: Any, arguments: Arguments) -> tuple[_Compiled, list[Any]]:
     return compiled, values
 
 
+@contextlib.contextmanager
+def _checking_bounds() -> Iterator[None]:
+    """NUMBA_BOUNDSCHECK=0 would overrule `boundscheck=True`."""
+    setting, numba.config.BOUNDSCHECK = numba.config.BOUNDSCHECK, None
+    try:
+        yield
+    finally:
+        numba.config.BOUNDSCHECK = setting
+
+
 def _form(result: Any) -> Form:
     is_tuple = isinstance(result, types.BaseTuple)
     names = [numbers.kind_of(member) for member in (result if is_tuple else [result])]
@@ -89,7 +99,8 @@ def _form(result: Any) -> Form:
 
 def _summary(error: Exception) -> str:
     lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
-    return next((line for line in lines if line.strip() and not line.startswith("Failed in")), repr(error))
+    first = next((line for line in lines if line.strip() and not line.startswith("Failed in")), repr(error))
+    return misuse("read-only" if "setitem" in first and re.search("readonly|Tuple", str(error)) else first) or first
 
 
 def _call(
@@ -117,47 +128,21 @@ def _call(
     return Traced(Op(graph, (native,), (error,)), form)
 
 
-def _run(function: Callable[..., Any], arguments: Arguments, scalar: Callable[[Type], Any]) -> Any:
-    args = []
-    for _, form in arguments:
-        members = [scalar(member).item() if member.kind in WEAK else scalar(member) for member in form.types]
-        args.append(tuple(members) if form.is_tuple else members[0])
-    with np.errstate(all="ignore"):
-        return function(*args)
-
-
-def _failure(function: Callable[..., Any], name: str, arguments: Arguments, memory: np.ndarray) -> Exception:
+def _failure(op: Any, name: str, arguments: Arguments, memory: np.ndarray) -> Exception:
     """What Python raises for the element on which the compiled op failed."""
-    cells = iter(memory[runtime.ARGUMENTS_AT : runtime.CAPTURES_AT].reshape(-1, CELL).copy())
+    cells, args = iter(memory[runtime.ARGUMENTS_AT : runtime.CAPTURES_AT].reshape(-1, CELL).copy()), []
     memory[:CELL] = 0
+    for _, form in arguments:
+        found = [(kind, next(cells).view(COMPUTED[kind])[0]) for kind, _ in form.types]
+        members = [x.item() if kind in WEAK else x for kind, x in found]
+        args.append(tuple(members) if form.is_tuple else members[0])
     try:
-        _run(function, arguments, lambda member: next(cells).view(COMPUTED[member.kind])[0])
+        with np.errstate(all="ignore"):
+            standins.on_numbers(op)(*args)
     except Exception as error:
         error.add_note(f"Raised by {name}.")
         return error
     return OverflowError(
         f"{name} went past a limit of compiled code: a Python integer that does not fit its type, one raised "
-        "to a negative power, or too deep a recursion"
+        "to a negative power, an index that JAX would clamp, or too deep a recursion"
     )
-
-
-def _probed(op: Any, name: str, arguments: Arguments) -> Form:
-    """The type of what the op gives for a few small arguments."""
-    function, results, errors = standins.plain(op), [], []
-    for sample in (1, 2, 3, 0):
-
-        def scalar(member: Type, sample: int = sample) -> Any:
-            low, high = member.bounds or (0, sample)
-            return COMPUTED[member.kind].type(max(low, min(sample, high)))
-
-        try:
-            results.append(_run(function, arguments, scalar))
-        except Exception as error:
-            errors.append(error)
-    if not results:
-        errors[0].add_note(f"Raised by {name}, on sample arguments, while finding the type of its result.")
-        raise errors[0]
-    what = f"the result of {name}"
-    columns = zip(*[members_of(result, what) for result in results], strict=False)
-    joined = tuple(holdable(kinds.join(map(kinds.type_of, column)), what) for column in columns)
-    return Form(joined, isinstance(results[0], tuple))

@@ -12,12 +12,11 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 from hmlp.ops.limits import MAX_STACK, MAX_TUPLE
 from hmlp.ops.scalar.captures import CELL, Slot
+from hmlp.ops.scalar.internals import cgutils, populate_array, types
 from hmlp.ops.scalar.numbers import Code, Plan, numba_type, operation, strong_type
 
 ARGUMENTS_AT = CELL
