@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import numpy as np
 
@@ -23,10 +23,14 @@ def _sizes(blocking: hmlp.Blocking) -> str:
     return " ".join(f"{name}={size}" for name, size in vars(blocking).items() if size)
 
 
+def _version(name: str) -> str:
+    return next((found.version for found in distributions(name=name)), "(not installed)")
+
+
 def _info() -> None:
     cpu, entries = host(), len(profile.load())
     lines = {
-        "versions": ", ".join(f"{name} {version(name)}" for name in ("hmlp", "numba", "llvmlite", "numpy", "scipy")),
+        "versions": ", ".join(f"{name} {_version(name)}" for name in ("hmlp", "numba", "llvmlite", "numpy", "scipy")),
         "python": f"{platform.python_version()} on {platform.platform()}",
         "cpu": f"{cpu.target.cpu} ({cpu.target.triple})",
         "vectors": f"{cpu.isa.name}: {cpu.isa.registers} registers of {8 * cpu.isa.vector_bytes} bits",

@@ -71,6 +71,8 @@ def ulps(name, got, args):
     """The errors. A wrong NaN, infinity or sign of zero counts as infinite."""
     wide = np.float64 if got.dtype == np.float32 else np.longdouble
     exact = getattr(np, name)(*(x.astype(wide) for x in args))
+    if name == "arctan2":  # Windows flushes the smallest angles to zero. They equal their tangents.
+        exact = np.where((exact == 0) & (args[0] != 0), np.divide(*args, dtype=wide), exact)
     rounded, info = exact.astype(got.dtype), np.finfo(got.dtype)
     size = abs(rounded)
     if name == "logaddexp":  # Its last step is a sum, which may cancel. The gap is rounded, as in NumPy.

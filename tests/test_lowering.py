@@ -66,6 +66,8 @@ def agrees(name, got, args):
     if name == "multiply" and dtype.kind == "c":  # Arrays fuse the products; scalars do not.
         return identical(got, np.array([x * y for x, y in zip(*args, strict=True)]))
     want = ufunc(name)(*args)
+    if (name, dtype) in [("hypot", "f4"), ("sqrt", "c8")]:  # On Windows these overflow too early.
+        want = ufunc(name)(*(x.astype(np.result_type(x, "f8")) for x in args)).astype(dtype)
     if name in ("minimum", "maximum", "fmin", "fmax"):  # Which of two zeros wins depends on the CPU.
         return identical(got, want) | (got == want)
     if dtype.kind in "biu" or not (name in ROUNDED or (dtype.kind == "c" and name in "sqrt absolute sign")):

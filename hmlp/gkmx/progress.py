@@ -57,7 +57,7 @@ class Bar:
         chosen = current().progress
         if chosen is not None:
             return chosen
-        return time.monotonic() - self._started > DELAY and (
+        return time.monotonic() - self._started >= DELAY and (
             "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         )
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from hmlp.jit.internals import compiling
+
 
 class Target(NamedTuple):
     """What LLVM compiles for."""
@@ -56,6 +58,7 @@ def _cache_bytes(index: int, usual: int) -> int:
 
 
 @cache
+@compiling()
 def host() -> Cpu:
     features = llvm.get_host_cpu_features()
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
