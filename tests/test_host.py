@@ -99,6 +99,7 @@ def test_fork_while_another_thread_compiles(tmp_path):
 
 
 def test_joblib_workers(tmp_path):
+    pytest.importorskip("joblib")
     source = """
         from joblib import Parallel, delayed
         check(0)

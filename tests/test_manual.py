@@ -1,7 +1,7 @@
 """The code in the README, the docs, the docstrings and the examples runs."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -13,7 +13,21 @@ import hmlp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = [module.name for module in pkgutil.walk_packages(hmlp.__path__, "hmlp.")]
+EXTRAS = ["dask", "matplotlib", "networkx", "PIL", "sklearn"]
+NEEDS = {"hmlp.distributed": "dask", "hmlp.estimators": "sklearn"}
+ABSENT = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
+MODULES = [
+    module.name for module in pkgutil.walk_packages(hmlp.__path__, "hmlp.") if NEEDS.get(module.name) not in ABSENT
+]
+
+
+def run_script(path):
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except ImportError as error:
+        if (name := getattr(error.__cause__ or error, "name", None)) in ABSENT:
+            pytest.skip(f"needs {name}")
+        raise
 
 
 def by_name(paths):
@@ -27,7 +41,7 @@ def test_code_in_page(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
     script.write_text("\n".join(blocks), "utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+    run_script(script)
 
 
 def test_links_between_pages():
@@ -51,5 +65,5 @@ def test_example(example, tmp_path, monkeypatch, capsys):
     """Each checks its own answer."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
-    runpy.run_path(str(example), run_name="__main__")
+    run_script(example)
     assert capsys.readouterr().out
