@@ -24,6 +24,13 @@ def test_the_fuzzer_notices_a_wrong_result(monkeypatch):
     assert any(" is np." in (fuzz.run(seed, collections.Counter()) or "") for seed in range(10))
 
 
+def test_ops_on_captured_objects_agree_with_python_or_are_refused():
+    tally = collections.Counter()
+    reports = [fuzz_captured.run(seed, tally, compiled=seed % 40 == 0) for seed in range(400)]
+    assert not any(reports), "\n\n".join(filter(None, reports))
+    assert tally["cases"] > 1000 and fuzz_captured.mostly_values(tally)
+
+
 def test_the_references_agree_with_python_on_captured_objects(monkeypatch):
     monkeypatch.setattr(fuzz_captured, "interpreted", lambda op: fuzz_captured.whole(hmlp.gkmm_ref, op))
     tally = collections.Counter()
