@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hmlp._operands import Array, as_points, same_device
+from hmlp._wide import WIDE, widened
 from hmlp.gkmx.problem import Operand
 from hmlp.ops.algebra import prepare_op
 
@@ -47,9 +48,11 @@ def working_dtype(dtype: np.dtype, dimension: int) -> np.dtype:
 
 
 def operand(points: Array, dtype: np.dtype) -> Operand:
-    """The points as the engine reads them, converted to `dtype` while they are packed."""
+    """The points as the engine reads them, converted to `dtype`, which may be `WIDE`, while they are packed."""
     if points.dtype.type is dtype.type:
         return Operand((points,))
+    if dtype == WIDE and points.dtype.kind in "iu" and points.dtype.itemsize == 8:
+        return Operand((points,), prepare_op(widened, (points.dtype,)))
     convert = dtype.type
     return Operand((points,), prepare_op(lambda x: convert(x), (points.dtype,)))
 

@@ -67,6 +67,8 @@ def test_real_metrics_agree_with_scipy(metric, params, weighted):
     params = params | ({"w": weights(7)} if weighted else {})
     with np.errstate(all="ignore"):
         expected = distance.cdist(X, Y, metric, **params)
+    if metric == "braycurtis":
+        expected[1, 0] = 0  # SciPy has NaN between two origins.
     with hmlp.options(blocking=TINY_BLOCKS):
         assert_allclose(cdist(X, Y, metric, **params), expected, rtol=1e-13, atol=1e-15)
 
@@ -77,7 +79,7 @@ def test_boolean_metrics_agree_with_scipy(metric, d):
     X, Y = (points > 0.3 for points in clouds(d=d))
     X[0], X[1], Y[0], Y[1] = False, True, False, True
     for params in ({}, {"w": weights(d)}):
-        expected = distance.cdist(X, Y, metric, **params)
+        expected = np.nan_to_num(distance.cdist(X, Y, metric, **params))  # 0 / 0 is 0 here.
         assert_allclose(cdist(X, Y, metric, **params), expected, rtol=1e-13, atol=1e-15)
     if metric != "hamming":
         assert_array_equal(cdist(X * -2.5, Y * 7, metric), cdist(X, Y, metric))
@@ -127,7 +129,7 @@ def test_jensen_shannon_at_the_edges():
 def test_extra_metrics():
     X, Y = clouds()
     assert_allclose(cdist(X, Y, "inner_product"), X @ Y.T, atol=1e-14)
-    a, b = X[:, :2] / 2, np.vstack([Y[:, :2] / 2, X[:1, :2] / 2 + 1e-12])
+    a, b = X[:, :2] / 3, np.vstack([Y[:, :2] / 3, X[:1, :2] / 3 + 1e-12])
     assert_allclose(cdist(a, b, "haversine"), pairwise.haversine_distances(a, b), rtol=1e-13)
     X[X > 0.5], Y[Y > 0.5], X[0] = np.nan, np.nan, np.nan
     expected = pairwise.nan_euclidean_distances(X, Y)
@@ -289,6 +291,140 @@ def test_layouts_and_containers(metric):
         assert_array_equal(cdist(held, Y, metric), expected)
 
 
+@pytest.mark.parametrize(("x", "y", "d"), [("f4", "f4", 2049), ("f4", "f8", 3), ("f8", "f4", 3), ("f2", "f2", 3)])
+def test_a_marker_is_found_as_each_array_holds_it(x, y, d):
+    X, Y = np.zeros((1, d), x), np.zeros((1, d), y)
+    X[0, 0], Y[0, 1], Y[0, 2] = -999.9, 1, -999.9
+    result = cdist(X, Y, "nan_euclidean", missing_values=-999.9)
+    assert_allclose(result, math.sqrt(d / (d - 2)), rtol=np.finfo(result.dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_covariance_that_only_rounding_makes_regular_is_singular(dtype, seed):
+    rng = np.random.default_rng(seed)
+    shares, one_hot = rng.dirichlet(np.ones(4), 50), np.eye(3)[rng.integers(3, size=20_000)]
+    for X in (shares, shares + 10, one_hot, np.c_[shares[:, :2], np.full(50, 0.1)]):
+        with pytest.raises(np.linalg.LinAlgError, match="singular: column"):
+            cdist(X[:2].astype(dtype), X.astype(dtype), "mahalanobis")
+
+
+def test_a_covariance_that_is_nearly_singular_or_far_away_is_regular():
+    X = clouds(50, 1, 3)[0]
+    close = np.c_[X[:, :2], X[:, 0] + 1e-5 * X[:, 2]]
+    assert_allclose(pdist(close, "mahalanobis"), distance.pdist(X, "mahalanobis"), rtol=1e-4)
+    whole = (2 * X).round()
+    assert_allclose(pdist(np.float32(whole + 2**23), "mahalanobis"), distance.pdist(whole, "mahalanobis"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("value", [7, 0.1])
+def test_a_constant_column_cannot_be_standardised(value):
+    X = [[1, 0, value], [9, 0, value], [2, 1, value]]
+    for function in (cdist, pdist, hmlp.knn, hmlp.Neighbors):
+        with pytest.raises(ValueError, match="column 2 of the points is constant; drop"):
+            function(X, metric="seuclidean")
+    assert pdist(X[:1], "seuclidean").shape == (0,)
+    assert cdist(np.empty((0, 3)), X, "mahalanobis").shape == (0, 3)
+
+
+@pytest.mark.parametrize("metric", ["braycurtis", "canberra", "dice", "jaccard", "sokalsneath", "yule"])
+def test_a_point_of_zeros_is_its_own_neighbour(metric):
+    X = np.array([[1.0, 1], [0, 0]])
+    assert not cdist(X, metric=metric).diagonal().any()
+    assert hmlp.knn(X[1:], X, metric=metric)[0].item() == 0
+
+
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_one_set_is_counted_once_in_estimates(metric):
+    X = [[0], [1], [2]]
+    assert_allclose(cdist(X, metric=metric)[0], [0, 1, 2])
+    assert_allclose(cdist(X, X, metric), distance.cdist(X, X, metric))
+
+
+@pytest.mark.parametrize(
+    ("metric", "params"),
+    [
+        *((name, {}) for name in "hamming cityblock euclidean sqeuclidean chebyshev correlation se mahal".split()),
+        ("minkowski", {"p": 3}),
+        ("nan_euclidean", {}),
+        ("hamming", {"w": [1, 0, 2]}),
+    ],
+    ids=str,
+)
+def test_integers_beyond_float64_keep_their_differences(metric, params):
+    X, Y = ((300 * points).astype(np.int64) for points in clouds(d=3))
+    Y[0] = X[0] + [1, 0, 0]
+    expected = cdist(X.astype(float), Y.astype(float), metric, **params)
+    assert_allclose(cdist(X - 2**60, Y - 2**60, metric, **params), expected, rtol=1e-12)
+    assert_allclose(cdist(X + 2**62, (Y + 2**62).astype(">u8"), metric, **params), expected, rtol=1e-12)
+
+
+def test_integers_at_the_ends_of_their_range():
+    low, high, top = np.int64([[-(2**63)]]), np.int64([[2**63 - 1]]), np.uint64([[2**64 - 1]])
+    assert cdist(low, high, "cityblock") == 2.0**64 and cdist(top, top - 1) == 1
+    assert cdist(high, [[2.0**63]]) == 1 and cdist(high, low, "inner_product") == -(2.0**126)
+    assert cdist(high, high - 1, "canberra") == cdist(high, high - 1, "braycurtis") == 2.0**-64
+    assert cdist(high, low, "braycurtis") == 2.0**64
+    X = np.int64([[2**63 - 1, 2**63 - 2], [0, 2**63 - 5]])
+    assert pdist(X, "nan_euclidean", missing_values=2**63 - 1, squared=True) == 18
+    index = hmlp.Neighbors([[2**53 - 1]], "cityblock")
+    assert [index.knn([[x]])[0].item() for x in (2**53 - 2, 2**53 + 1, 2**53 - 2)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("metric", "params"), [*((name, {}) for name in [*REAL, "inner_product"]), ("minkowski", {"p": 3})], ids=str
+)
+def test_a_coordinate_of_weight_zero_may_hold_anything(metric, params):
+    X, Y = clouds()
+    expected = cdist(X, Y, metric, w=weights(7), **params)
+    X[0, 0], Y[1, 4] = np.nan, np.inf
+    assert np.isfinite(expected).all()
+    assert_array_equal(cdist(X, Y, metric, w=weights(7), **params), expected)
+
+
+def test_without_any_weight_there_is_no_distance_and_no_angle():
+    assert cdist([[1, 2]], [[3, 5]], w=[0, 0]) == cdist([[1, 2]], [[3, 5]], "hamming", w=[0, 0]) == 0
+    assert np.isnan(cdist([[1, 2]], [[3, 5]], "cosine", w=[0, 0]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_float16_overflows_with_a_warning():
+    X = np.full((2, 384), 20, "f2")
+    for call in (
+        lambda: cdist(X, X, "inner_product"),
+        lambda: pdist(X, Metric(lambda x, y: x * y)),
+        lambda: hmlp.knn(X, metric="inner_product")[0],
+        lambda: cdist(X.astype(float), X, "inner_product", out=np.empty((2, 2), "f2")),
+    ):
+        with pytest.warns(RuntimeWarning, match="overflow encountered.*153600.*float32") as caught:
+            assert np.isinf(call()).all()
+        assert [warning.filename for warning in caught] == [__file__]
+        with np.errstate(over="ignore"):
+            call()
+        with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+            call()
+    assert cdist(X, -X, "braycurtis")[0, 0] == np.inf  # Truly infinite.
+
+
+@pytest.mark.filterwarnings("error")
+def test_haversine_warns_of_degrees():
+    with pytest.warns(UserWarning, match=r"\(latitude, longitude\).*radians.*48.85") as caught:
+        cdist([[0, 0]], [[48.85, 2.35]], "haversine")
+    assert caught[0].filename == __file__
+    assert_allclose(pdist(np.float32([[np.pi / 2, 6], [-np.pi / 2, 0]]), "haversine"), np.pi, rtol=1e-3)
+
+
+def test_out_of_another_dtype():
+    X = clouds(dtype="f4")[0]
+    out = np.empty(78)
+    assert pdist(X, out=out) is out
+    assert_allclose(out, distance.pdist(X), rtol=1e-15)
+    assert_array_equal(pdist(X.astype(float), out=np.empty(78, "f4")), out.astype("f4"))
+    assert cdist([[1, 5]], [[3, 2]], Metric(min), out=np.empty((1, 1))) == 3
+    with pytest.raises(ValueError, match="overlap"):
+        pdist(X, Metric(lambda x, y: (x, y)), out=(out, out))
+
+
 def test_out_and_empty_sets():
     X, Y = clouds(7, 7, 7)
     expected = cdist(X, Y)
@@ -311,6 +447,9 @@ def test_out_and_empty_sets():
         ({"Y": np.ones((2, 4))}, ValueError, "same number of coordinates"),
         ({"Y": np.ones((2, 3), complex)}, TypeError, "Y is complex"),
         ({"metric": "euclidian"}, ValueError, "did you mean 'euclidean'"),
+        ({"metric": "Tanimoto"}, ValueError, "did you mean 'jaccard'"),
+        ({"metric": "seuclidean", "V": [1, 0, 1]}, ValueError, r"V\[1\] is 0"),
+        ({"metric": "seuclidean", "Y": [[0, 0, 0], [2, np.nan, 2]]}, ValueError, "column 1 is not finite"),
         ({"metric": lambda u, v: 0}, TypeError, "hmlp.Metric"),
         ({"metric": None}, TypeError, "metric must be"),
         ({"p": 3}, TypeError, "no parameter 'p'; it takes w"),

@@ -3,6 +3,7 @@ import math
 import pickle
 import pickletools
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -133,6 +134,59 @@ def test_ridge_with_other_kernels(large, request):
 def test_ridge_without_a_penalty():
     slopes = np.array([1.0, -2, 3])
     assert_columns_close(KernelRidge(alpha=0).fit(X, X @ slopes).predict(QUERIES), QUERIES @ slopes, 1e-9)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("alpha", "scale"), [(0, 1), (1e-12, 1), (1e-10, 1), (1, 1e5), (0, 1e5)])
+def test_large_ridge_on_a_singular_kernel_is_least_squares(alpha, scale):
+    random = np.random.default_rng(2)
+    samples = random.normal(size=(3001, 2))
+    y = samples @ [1, -2] + 0.1 * random.normal(size=3001)
+    samples[:, 0] *= scale
+    slopes = np.linalg.solve(samples.T @ samples + alpha * np.eye(2), samples.T @ y)
+    assert_columns_close(KernelRidge(alpha).fit(samples, y).predict(samples[:50]), samples[:50] @ slopes, 1e-5)
+
+
+def test_small_ridge_on_a_singular_kernel_is_least_squares():
+    for seed in range(20):  # For some, rounding lets Cholesky's method through.
+        samples, y = np.split(np.random.default_rng(seed).normal(size=(3, 3)), [2], axis=1)
+        expected = samples @ np.linalg.lstsq(samples, y)[0]
+        assert_columns_close(KernelRidge(0).fit(samples, y).predict(samples), expected, 1e-9)
+
+
+def test_more_iterations_never_give_a_worse_fit(matrix_free, monkeypatch):
+    y, residuals = TARGETS[:, 0] + np.random.default_rng(3).normal(size=300), []
+    for most in range(1, 9):
+        monkeypatch.setattr(_solvers, "MOST_ITERATIONS", most)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            residuals.append(np.linalg.norm(KernelRidge(0, kernel="poly").fit(X, y).predict(X) - y))
+    assert (np.diff(residuals) <= 1e-9).all()
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+@pytest.mark.parametrize("cls", NAMESAKES)
+def test_numbers_in_object_and_categorical_columns(cls, dtype):
+    pandas = pytest.importorskip("pandas")
+    plain, y = pandas.DataFrame({"a": X[:, 0], "b": WEIGHTS}), pandas.Series(WEIGHTS)
+    boxed = plain.astype({"b": dtype})
+    weights = [] if cls is KNeighborsTransformer else [y + 1]
+    method = next(name for name in ("predict", "score_samples", "kneighbors") if hasattr(cls, name))
+    fitted = cls().fit(boxed, y.astype(dtype), *(w.astype(dtype) for w in weights))
+    np.testing.assert_array_equal(getattr(fitted, method)(boxed), getattr(cls().fit(plain, y, *weights), method)(plain))
+    assert list(fitted.feature_names_in_) == ["a", "b"]
+    with pytest.raises(ValueError, match="could not convert"):
+        cls().fit(plain.assign(b="text").astype({"b": dtype}), y)
+
+
+def test_samples_are_not_rounded_before_they_are_compared():
+    stamps = 2**60 + np.array([[0], [3], [4]])
+    assert KNeighborsTransformer(n_neighbors=1).fit(stamps).kneighbors()[0].ravel().tolist() == [3, 1, 1]
+    for model, method in ((KernelDensity(), "score_samples"), (KernelRidge(kernel="rbf"), "predict")):
+        far, near = (getattr(model.fit(x, [1, 2, 3]), method)(x) for x in (stamps, stamps - 2**60))
+        np.testing.assert_allclose(far, near)
+    density = KernelDensity(metric="nan_euclidean", metric_params={"missing_values": -999.9})
+    score = density.fit(np.float32([[-999.9, 0]])).score(np.float32([[5, 0]]))
+    assert score == pytest.approx(-math.log(2 * math.pi))
 
 
 def test_ridge_keeps_float32():

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse.linalg import LinearOperator, cg, eigsh
@@ -383,6 +384,85 @@ def test_own_kernel():
         kernel_sum(X, np.r_[Y, Y], kernel=own)
 
 
+def test_own_exponential_is_summed_in_log_space():
+    own, x = Metric(lambda x, y: x * y, opkernel=math.exp), column(10, dtype=f4)
+    for y, expected in ((10, 100), (-11, -110)):
+        assert kernel_logsumexp(x, column(y, dtype=f4), kernel=own) == expected
+        assert kernel_sum(x, column(y, dtype=f4), f4([1]), own, normalize=True) == 1
+        assert kernel_sum(x, column(y, dtype=f4), kernel=own, log_weights=f4([-expected])) == 1
+    assert kernel_logsumexp(x, column(np.inf, 1, dtype=f4), kernel=own) == np.inf
+    assert kernel_logsumexp(x, column(-np.inf, dtype=f4), kernel=own) == -np.inf
+    assert np.isnan(kernel_logsumexp(x, column(np.nan, 1, dtype=f4), kernel=own))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda v: (1 + v) * np.exp(-v) / 3,
+        lambda v: np.exp(-v) + 5 * np.exp2(-1.45 * v),
+        lambda v: 1 / (1 + np.exp(v)),
+        lambda v: np.where(v > 150.2, np.exp(-v), 0),
+        lambda v: np.exp(-v) + (v < 0),
+        lambda v: np.maximum(np.sqrt(np.exp(-2 * v)), abs(-np.exp(-v)) ** 1.002),
+        lambda v: 0.25**v,
+        lambda v: np.exp((1j - 1) * v),
+    ],
+)
+def test_own_kernel_made_of_exponentials_far_away(value):
+    X, Y, w = column(0, -0.5, dtype=f4), column(150, 150.5, 152, dtype=f4), f4([1, 2, 4])
+    own, K = Metric(lambda x, y: abs(x - y), opkernel=value), value(cdist(X, Y))
+    assert_close(kernel_sum(X, Y, w, own, normalize=True), K @ w / K.sum(axis=1), 3e-5)
+    if K.dtype == f8:
+        assert_close(kernel_logsumexp(X, Y, w, own), np.log(K @ np.exp(w)))
+
+
+@pytest.mark.parametrize(("dtype", "heavy"), [(f4, 1e6), (f4, 1e30), (f8, 1e15)])
+@pytest.mark.parametrize("kernel", ["rbf", "matern"])
+def test_means_with_log_weights_of_very_different_sizes(dtype, heavy, kernel):
+    X, Y = clouds(d=1, dtype=dtype)
+    w, log_weights = noise(len(Y), dtype=dtype), heavy + noise(len(Y), dtype=dtype)
+    log_weights[0] = 0
+    K = dense(X, Y, kernel, gamma=9) * softmax(log_weights.astype(f8))
+    means = kernel_sum(X, Y, w, kernel, log_weights=log_weights, normalize=True, gamma=9)
+    assert_close(means, K @ w / K.sum(axis=1))
+
+
+def test_a_heavy_point_out_of_reach_costs_the_others_nothing():
+    Y, log_weights = column(0, 0.3, 1e4, dtype=f4), f4([-1e6, -1e6, 0])
+    mean = kernel_sum(Y[:1], Y, f4([0, 1, 5]), log_weights=log_weights, normalize=True)
+    assert_close(mean, [1 / (1 + math.exp(0.09))])
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", "matern", "quartic", "coulomb"])
+def test_integers_beyond_float64_keep_their_differences(kernel):
+    X, Y = ((4 * points).astype(np.int64) for points in clouds())
+    assert_close(kernel_matrix(X + 2**60, Y + 2**60, kernel), dense(X, Y, kernel))
+
+
+def test_other_kernels_of_integers_beyond_float64():
+    assert kernel_matrix([[2**60]], [[2**60 + 1]], "additive_chi2") == -(2.0**-61)
+    assert kernel_matrix([[2**60]], [[2]], "linear") == 2.0**61
+    assert kernel_matrix([[2**60]], [[2]], "cosine") == 1
+
+
+def test_float16_overflows_with_a_warning():
+    X, w = np.full((1, 384), 20, "f2"), np.ones(1, "f2")
+    for call in (
+        lambda: kernel_matrix(X, kernel="linear"),
+        lambda: kernel_matrix(X, kernel=Metric(lambda x, y: x * y)),
+        lambda: kernel_sum(X, X, w, "linear"),
+        lambda: KernelOperator(X, kernel="linear") @ w,
+    ):
+        with pytest.warns(RuntimeWarning, match="overflow encountered.*float32"):
+            assert call() == np.inf
+
+
+def test_out_of_another_dtype():
+    X, Y = clouds(dtype=f4)
+    assert_close(kernel_matrix(X, Y, out=np.empty((37, 53))), dense(X, Y, "rbf"))
+    assert kernel_matrix([[1, 5]], [[3, 2]], Metric(min), out=np.empty((1, 1))) == 3
+
+
 def test_own_kernel_that_is_infinite_on_the_diagonal():
     X = column(0, 1, 3)
     own = Metric(lambda x, y: abs(x - y), opkernel=lambda v: 1 / v)
@@ -437,6 +517,25 @@ def test_operator_products(case, n, shift):
     assert_close(noise(37) @ A, noise(37) @ K)
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(scipy.__version__) < "1.18.0", reason="older operators take no stacks")
+def test_operator_on_stacks():
+    X, Y = clouds(37, 40)
+    kernel, _, K = waves(X, Y)
+    A = KernelOperator(X, Y, kernel)
+    for ours, matrix in ((A, K), (A.H, K.conj().T), (KernelOperator(Y, shift=2), dense(Y, Y, "rbf") + 2 * np.eye(40))):
+        n = matrix.shape[1]
+        for B in (noise(3, n, 2), noise(n, 1, n, n), noise(0, n, 2)):
+            assert_close(ours @ B, matrix @ B)
+        assert_close(ours.matvec(noise(3, 2, n)), noise(3, 2, n) @ matrix.T)
+
+
+def test_operator_pickles_nothing_of_one_scipy_version():
+    A = KernelOperator([[0.0], [1.0]])
+    stored = pickle.dumps(A)
+    assert b"_xp" not in stored
+    assert_close(pickle.loads(stored).T @ np.ones(2), A @ np.ones(2))
+
+
 def test_operator_in_solvers():
     X = clouds(m=150)[0]
     A, K, b = KernelOperator(X, shift=0.1, gamma=5), dense(X, X, "rbf", gamma=5) + 0.1 * np.eye(150), noise(150)
@@ -472,7 +571,7 @@ P = np.ones((3, 2))
         (lambda: kernel_logsumexp(P, P, [1j, 0, 0]), TypeError, "log_weights must be real"),
         (lambda: kernel_sum(P, P[:2], exclude_self=True), ValueError, "exclude_self"),
         (lambda: kernel_sum(P * 1j), TypeError, "X is complex"),
-        (lambda: kernel_sum(P, kernel="gauss"), ValueError, "'gauss' is unknown.*rbf"),
+        (lambda: kernel_sum(P, kernel="gauss"), ValueError, "'gauss' is unknown .did you mean 'rbf'"),
         (lambda: kernel_sum(P, kernel=np.dot), TypeError, "hmlp.Metric"),
         (lambda: kernel_sum(P, kernel=3), TypeError, "kernel must be a name"),
         (lambda: kernel_sum(P, sigma=1), TypeError, "no parameter 'sigma'; it takes gamma"),
@@ -489,7 +588,7 @@ P = np.ones((3, 2))
         (lambda: kernel_sum(P, kernel="matern", nu=2), ValueError, "nu must be"),
         (lambda: kernel_sum(P, [[1, 1], [1, -1]], kernel="chi2"), ValueError, "Y has one in row 1"),
         (lambda: kernel_matrix(P, out=np.empty((3, 2))), ValueError, "out has shape"),
-        (lambda: kernel_matrix(P, out=np.empty((3, 3), f4)), TypeError, "out has dtype"),
+        (lambda: kernel_matrix(P, out=np.empty((3, 3), int)), TypeError, "out has dtype"),
         (lambda: kernel_matrix(np.broadcast_to(0.0, (10**7, 1))), MemoryError, "GiB.*kernel_sum"),
         # Before the pass over the points, which would find them negative.
         (lambda: kernel_matrix(np.broadcast_to(-1.0, (10**7, 1)), kernel="chi2"), MemoryError, "GiB.*kernel_sum"),

@@ -94,6 +94,7 @@ def test_sums_that_share_a_root_are_a_tie(monkeypatch):
 
 
 @pytest.mark.parametrize("metric", ["cityblock", "chebyshev", "jaccard", "hamming", "canberra", "haversine"])
+@pytest.mark.filterwarnings("ignore:haversine takes")
 def test_any_metric_agrees_with_the_sorted_matrix(metric):
     X, Y = clouds(14, 45, 2 if metric == "haversine" else 7, kind="lattice")
     D, index = cdist(X, Y, metric), Neighbors(Y, metric)
@@ -198,6 +199,21 @@ def test_radius_is_inclusive_and_keeps_zeros():
     tenth = np.float32([[0.1]])
     assert radius_neighbors(tenth, 0 * tenth, radius=0.1).nnz == 1
     assert radius_neighbors(tenth, 0 * tenth, radius=np.float64(0.1)).nnz == 0
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product", Metric(lambda x, y: abs(x - y))])
+def test_a_float16_distance_as_the_radius_finds_its_neighbour(metric):
+    X, Y = clouds(60, 900, 5, "f2")
+    D, radii = cdist(X, Y, metric), knn(X, Y, 200, metric)[0][:, -1]
+    for radius in (radii, radii.astype(float) * (1 + 1e-4), float(radii[0]), 0.7):
+        limits = radius if np.isscalar(radius) else radius[:, None]
+        inside = D >= limits if metric == "inner_product" else D <= limits
+        assert_graph(radius_neighbors(X, Y, radius=radius, metric=metric), D, inside)
+
+
+def test_a_radius_beyond_float16():
+    Y = np.float16([[300], [400]])
+    assert radius_neighbors(0 * Y[:1], Y, radius=1e5, metric="sqeuclidean").data.tolist() == [90_000]
 
 
 def test_empty_sets():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,11 +11,15 @@ from hmlp._execute import dispatch
 from hmlp._metric import Metric
 from hmlp._operands import Array, allocate, native
 from hmlp._points import pieces
+from hmlp._wide import displacements, is_wide
 from hmlp.gkmx.problem import Operand, Problem, Store
+from hmlp.ops.errors import warn
 
 Embedding = Callable[[Array], Array]
+Population = Sequence[Array]  # Point sets that count as one.
 
 _DOUBLE = np.dtype(np.float64)
+_POLE = np.pi / 2 + 1e-6  # With room for the rounding of float32.
 _SAFE_TOTALS = 1e-280, 1e280  # Between these, a float64 sum has lost nothing to overflow or underflow.
 
 
@@ -37,7 +41,12 @@ def directions(dtype: np.dtype, w: np.ndarray | None, *, centre: bool) -> Embedd
         rows, total = _in_range(rows, with_total)
         return rows / np.sqrt(total)
 
-    return _row_by_row(embed, dtype)
+    def embed_any(points: Array) -> Array:
+        if centre and is_wide(points):
+            points = displacements(points, points[:, anchor : anchor + 1].astype(_DOUBLE))
+        return _row_by_row(embed, dtype)(points)
+
+    return embed_any
 
 
 def distributions(dtype: np.dtype) -> Embedding:
@@ -51,7 +60,18 @@ def distributions(dtype: np.dtype) -> Embedding:
 
 
 def with_cosine_of_latitude(dtype: np.dtype) -> Embedding:
-    return _row_by_row(lambda rows: np.concatenate([rows, np.cos(rows[:, :1])], axis=1), dtype, extra=1)
+    def embed(points: Array) -> Array:
+        latitudes = points[:, 0].astype(_DOUBLE)
+        beyond = latitudes[abs(latitudes) > _POLE]
+        if beyond.size:
+            warn(
+                f"haversine takes points as (latitude, longitude), in that order and in radians, but got a latitude "
+                f"of {float(beyond[0]):g}, beyond pi/2; convert degrees with numpy.radians, or swap the columns",
+                UserWarning,
+            )
+        return _row_by_row(lambda rows: np.concatenate([rows, np.cos(rows[:, :1])], axis=1), dtype, extra=1)(points)
+
+    return embed
 
 
 def bits(points: Array) -> Array:
@@ -90,39 +110,59 @@ def whitening(VI: np.ndarray, Y: Array) -> tuple[Embedding, np.ndarray | None]:
     origin = central_point(Y, _DOUBLE)
 
     def embed(points: Array) -> Array:
-        return _product(centred(points, origin), Operand((np.asarray(axes, like=points),)))
+        if is_wide(points):
+            moved = Operand((displacements(points, np.asarray(origin, like=points)),))
+        else:
+            moved = centred(points, origin)
+        return _product(moved, Operand((np.asarray(axes, like=points),)))
 
     return embed, np.sign(values) if (values < 0).any() else None
 
 
-def variances(population: Sequence[Array]) -> np.ndarray:
-    """Each coordinate's sample variance over all the point sets together."""
-    count, mean = _mean(population)
+def mean(population: Population) -> np.ndarray:
+    """Summed about the first point, so that a constant column has exactly its own value."""
+    first = _first_point(population)
     with np.errstate(all="ignore"):
-        return _column_sums(population, lambda rows: (rows - np.asarray(mean, like=rows)) ** 2) / (count - 1)
+        total = sum(on_host(rows.sum(axis=0)) for rows in _about(first, population))
+        return first + total / sum(map(len, population))
 
 
-def covariance(population: Sequence[Array]) -> np.ndarray:
-    count, mean = _mean(population)
-    columns = [centred(points.T, mean, along_width=True) for points in population]
-    return np.sum([on_host(_product(each, each)) for each in columns], axis=0) / (count - 1)
-
-
-def _mean(population: Sequence[Array]) -> tuple[int, np.ndarray]:
-    count = sum(map(len, population))
+def variances(population: Population) -> np.ndarray:
+    """Each coordinate's sample variance."""
+    population = _narrowed(population)
     with np.errstate(all="ignore"):
-        return count, _column_sums(population, lambda rows: rows) / count
+        total = sum(on_host((rows * rows).sum(axis=0)) for rows in _about(mean(population), population))
+        return np.divide(total, sum(map(len, population)) - 1)
 
 
-def _column_sums(population: Sequence[Array], term: Callable[[Array], Array]) -> np.ndarray:
-    total = np.zeros(population[0].shape[1])
+def covariance(population: Population) -> np.ndarray:
+    population = _narrowed(population)
+    centre = mean(population)
+    columns = [centred(points.T, centre, along_width=True) for points in population]
+    return np.sum([on_host(_product(each, each)) for each in columns], axis=0) / (sum(map(len, population)) - 1)
+
+
+def _first_point(population: Population) -> np.ndarray:
+    return next(on_host(points[0]).astype(_DOUBLE) for points in population if len(points))
+
+
+def _about(origin: np.ndarray, population: Population) -> Iterator[Array]:
+    """The points less `origin`, as float64 blocks of rows."""
     for points in population:
         for _, piece in pieces(points):
-            total += on_host(term(piece.astype(_DOUBLE, order="C")).sum(axis=0))
-    return total
+            yield piece.astype(_DOUBLE, order="C") - np.asarray(origin, like=piece)
+
+
+def _narrowed(population: Population) -> Population:
+    """Points with the same spread, which float64 can hold even if the given ones are wide integers."""
+    if not any(map(is_wide, population)):
+        return population
+    origin = np.asarray(_first_point(population), like=population[0])
+    return [displacements(points, origin) if is_wide(points) else points - origin for points in population]
 
 
 def _product(a: Operand, b: Operand) -> Array:
+    """The float64 inner products of the rows of a with those of b."""
     out = allocate((len(a.arrays[0]), len(b.arrays[0])), _DOUBLE, like=a.arrays[0])
     dispatch(Problem(algebra_of(Metric(lambda x, y: x * y), _DOUBLE, _DOUBLE), a, b, Store((out,))))
     return out

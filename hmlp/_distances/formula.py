@@ -9,6 +9,7 @@ import numpy as np
 
 from hmlp._metric import Metric
 from hmlp._operands import Array
+from hmlp._wide import subtraction
 
 
 class Space(NamedTuple):
@@ -18,6 +19,11 @@ class Space(NamedTuple):
     dtype: np.dtype  # The float dtype to compute in.
     given: tuple[np.dtype, np.dtype]  # The dtypes of X and Y.
     population: tuple[Array, ...]  # The point sets from which defaults are estimated. Y is the last.
+    coordinates: np.dtype  # The dtype in which ops see the points: `dtype`, or `WIDE`.
+
+    @property
+    def difference(self) -> Callable[[Any, Any], Any]:
+        return subtraction(self.coordinates)
 
 
 class Quadratic(NamedTuple):
@@ -32,7 +38,7 @@ class Quadratic(NamedTuple):
 
 class Formula(NamedTuple):
     ops: Metric  # Right for all points.
-    # Rewrites each point, on its own, as the ops want it. Without it they get the points in `Space.dtype`.
+    # Rewrites each point, on its own, as the ops want it. Without it they get `Space.coordinates`.
     embed: Callable[[Array], Array] | None = None
     # Cheaper ops with the same results while the coordinates' `magnitudes` lie within `tame_range`.
     tame: Metric | None = None

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from hmlp._distances import repair
 from hmlp._distances.measure import Measure
 from hmlp._distances.problems import algebra_of
-from hmlp._execute import execute
 from hmlp._metric import Metric
-from hmlp._operands import Array, allocate, check_out, same_device
+from hmlp._operands import Array, allocate, check_out, native
 from hmlp._points import point_sets
-from hmlp.gkmx.problem import Store
+from hmlp._results import checked_outs, store
+from hmlp.gkmx.problem import Problem, Store
 
 _HINT = "hmlp.knn, hmlp.radius_neighbors and hmlp.gkrm use every distance without storing them all"
 
@@ -37,7 +38,7 @@ def cdist(
         Any name that `scipy.spatial.distance.cdist` takes, or "manhattan", "l1", "l2", "nan_euclidean",
         "haversine" or "inner_product".
     out : ndarray of shape (m, n), optional
-        Receives the result, and must have its dtype.
+        Receives the result. If it is of a wider float dtype, a named metric is computed in that.
     **params
         The metric's parameters, as in SciPy: `w`, `p`, `V`, `VI`. With ``packed=True``, "hamming" and
         "jaccard" read each unsigned integer as a word of bits.
@@ -63,7 +64,8 @@ def cdist(
            [ 4.]])
     """
     x, y = point_sets(X, Y, device=True)
-    return _distances(Measure(metric, params, x, y, (x, y)), x, y, (len(x), len(y)), out)
+    shape = len(x), len(y)
+    return _distances(_measure(metric, params, (x,) if Y is None else (x, y), shape, out), x, y, shape, out)
 
 
 def pdist(X: ArrayLike, metric: str | Metric = "euclidean", *, out: Any = None, **params: Any) -> Any:
@@ -88,29 +90,39 @@ def pdist(X: ArrayLike, metric: str | Metric = "euclidean", *, out: Any = None, 
     array([3., 5., 4.])
     """
     x, _ = point_sets(X, None)
-    return _distances(Measure(metric, params, x, x, (x,)), x, x, (len(x) * (len(x) - 1) // 2,), out)
+    shape = (len(x) * (len(x) - 1) // 2,)
+    return _distances(_measure(metric, params, (x,), shape, out), x, x, shape, out)
+
+
+def _measure(metric: str | Metric, params: dict[str, Any], sets: tuple[Array, ...], shape: tuple, out: Any) -> Measure:
+    """`sets` holds X, and Y if that was given."""
+    population = sets if all(shape) else (sets[-1][:0],)  # An empty result needs no estimates.
+    at_least = None
+    if out is not None and not isinstance(metric, Metric):
+        dtype = check_out(out, shape, None).dtype
+        at_least = np.finfo(dtype).dtype if dtype.kind in "fc" else None
+    return Measure(metric, params, sets[0], sets[-1], population, at_least)
 
 
 def _distances(measure: Measure, X: Array, Y: Array, shape: tuple[int, ...], out: Any) -> Any:
-    if measure.dtype is None:
-        algebra = algebra_of(measure.formula.ops, X.dtype, Y.dtype)
-        dtypes, is_tuple = algebra.dtypes, algebra.is_tuple
-    else:
-        dtypes, is_tuple = (measure.dtype,), False
+    algebra = algebra_of(measure.formula.ops, X.dtype, Y.dtype) if measure.dtype is None else None
+    dtypes: Any = (measure.dtype,) if algebra is None else algebra.dtypes
+    is_tuple = algebra is not None and algebra.is_tuple
     if out is None:
         results = tuple(allocate(shape, dtype, like=X, hint=_HINT) for dtype in dtypes)
     elif is_tuple and not (isinstance(out, tuple) and len(out) == len(dtypes)):
         raise TypeError(f"out must be a tuple of {len(dtypes)} arrays, because the metric gives a tuple")
     else:
-        given = out if is_tuple else (out,)
-        results = tuple(check_out(each, shape, dtype) for each, dtype in zip(given, dtypes, strict=True))
-        for result in results:
-            same_device(X=X, out=result)
+        results = checked_outs(out if is_tuple else (out,), shape, dtypes, X)
 
     a, b = measure.pair(X, Y)
-    sink = Store(results, condensed=len(shape) == 1)
-    if measure.dtype is None:
-        execute(measure.problem(algebra, a, b, sink))
-    elif not repair.store_by_products(measure, a, b, sink):
-        execute(measure.problem(measure.algebra(a, b), a, b, sink))
+    sink, stored = Store(results, condensed=len(shape) == 1), tuple(native(result.dtype) for result in results)
+
+    def direct() -> Problem:
+        if algebra is not None and stored == dtypes:
+            return measure.problem(algebra, a, b, sink)
+        cast = algebra_of(measure.ops(a, b), a.dtype, b.dtype, stored if is_tuple else stored[0])
+        return measure.problem(cast, a, b, sink)
+
+    store(sink, direct, lambda: repair.store_by_products(measure, a, b, sink))
     return out if out is not None else results if is_tuple else results[0]

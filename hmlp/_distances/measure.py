@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,8 +14,10 @@ from hmlp._distances.formula import Formula, Space
 from hmlp._distances.metrics import METRICS
 from hmlp._distances.problems import algebra_of, on_host
 from hmlp._metric import Metric
+from hmlp._names import suggestion
 from hmlp._operands import Array, as_array, native
 from hmlp._points import magnitudes, operand, result_dtype, working_dtype
+from hmlp._wide import WIDE, coordinate_dtype
 from hmlp.gkmx.problem import Operand, Problem, Shortcut, Sink
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Algebra
@@ -64,7 +65,10 @@ class Points:
 
 
 class Measure:
-    """A metric, ready for points with the dtypes and dimension of X and Y."""
+    """A metric, ready for points like X and Y: of their dtypes and dimension, and wide only if they are.
+
+    A built-in metric's results are `at_least` as precise as that dtype.
+    """
 
     def __init__(
         self,
@@ -73,9 +77,11 @@ class Measure:
         X: Array,
         Y: Array,
         population: tuple[Array, ...],
+        at_least: np.dtype | None = None,
     ) -> None:
         self.dtype: np.dtype | None = None  # Of the results. With a user's metric, the ops decide.
-        self.working: np.dtype | None = None
+        self.coordinates: np.dtype | None = None  # As in `Space`.
+        self._columns: np.ndarray | None = None  # The coordinates that count, unless all do.
         if isinstance(metric, Metric):
             for name in params:
                 raise TypeError(f"a Metric takes no parameter {name!r}; let its ops capture the value")
@@ -88,16 +94,26 @@ class Measure:
             if name in ARRAY_PARAMETERS and value is not None
         }
         self.dtype = result_dtype(X, Y, *arrays.values())
-        self.working = working_dtype(self.dtype, X.shape[1])
-        arrays = {name: array.astype(self.working) for name, array in arrays.items()}
-        space = Space(X.shape[1], self.working, (X.dtype, Y.dtype), population)
+        if at_least is not None:
+            self.dtype = np.promote_types(self.dtype, at_least)
+        dimension, working = X.shape[1], working_dtype(self.dtype, X.shape[1])
+        self.coordinates = coordinate_dtype(working, X, Y)
+        arrays = {name: array.astype(working) for name, array in arrays.items()}
+        if "w" in arrays and not arrays["w"].all():  # A weight of 0 leaves a coordinate out, whatever it holds.
+            self._columns = np.flatnonzero(arrays["w"])
+            dimension, arrays["w"] = len(self._columns), arrays["w"][self._columns]
+        space = Space(dimension, working, (X.dtype, Y.dtype), population, self.coordinates)
         self.formula = definition(space, **{**params, **arrays})
+        if self.coordinates == WIDE and self.formula.embed is None:  # The quicker ways need plain floats.
+            self.formula = self.formula._replace(quadratic=None, finite_op1=None)
 
     def points(self, array: Array) -> Points:
+        if self._columns is not None:
+            array = array.take(self._columns, axis=1)
         if self.formula.embed is not None:
             array = self.formula.embed(array)
-        elif self.working is not None:
-            return Points(array, self.working)
+        elif self.coordinates is not None:
+            return Points(array, self.coordinates)
         return Points(array, native(array.dtype))
 
     def pair(self, X: Array, Y: Array) -> tuple[Points, Points]:
@@ -123,10 +139,11 @@ class Measure:
 
     @cached_property
     def _shortcut(self) -> Shortcut | None:
-        if self.formula.finite_op1 is None or self.working is None:
+        dtype = self.coordinates
+        if self.formula.finite_op1 is None or dtype is None:
             return None
-        cheap = algebra_of(replace(self.formula.ops, op1=self.formula.finite_op1), self.working, self.working)
-        return Shortcut(cheap.fold.step, prepare_op(lambda x: ~np.isfinite(x), (self.working,)))
+        cheap = algebra_of(replace(self.formula.ops, op1=self.formula.finite_op1), dtype, dtype)
+        return Shortcut(cheap.fold.step, prepare_op(lambda x: ~np.isfinite(x), (dtype,)))
 
 
 def _definition(metric: Any, params: Mapping[str, Any]) -> Callable[..., Formula]:
@@ -139,8 +156,7 @@ def _definition(metric: Any, params: Mapping[str, Any]) -> Callable[..., Formula
         raise TypeError(f"metric must be a name or an hmlp.Metric, not {type(metric).__name__}")
     if metric.lower() not in METRICS:
         names = sorted({definition.__name__ for definition in METRICS.values()})
-        guess = "".join(f" (did you mean {name!r}?)" for name in difflib.get_close_matches(metric, METRICS, 1))
-        raise ValueError(f"unknown metric {metric!r}{guess}; the metrics are {', '.join(names)}")
+        raise ValueError(f"unknown metric {metric!r}{suggestion(metric, METRICS)}; the metrics are {', '.join(names)}")
     definition = METRICS[metric.lower()]
     for name in params:
         if name not in _parameters(definition):

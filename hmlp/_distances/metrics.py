@@ -1,7 +1,8 @@
 """The built-in metrics.
 
 A metric is a function of the `Space` and of its own parameters that returns a `Formula`. Registering it
-under its names makes it work in every function. A parameter named w, V or VI arrives as a checked NumPy array.
+under its names makes it work in every function. A parameter named w, V or VI arrives as a checked NumPy array,
+and coordinates of weight 0 are already gone. Ops subtract coordinates by `Space.difference`.
 """
 
 from __future__ import annotations
@@ -14,12 +15,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hmlp._distances import embeddings
+from hmlp._distances import embeddings, estimates
 from hmlp._distances.formula import Formula, Quadratic, Space
 from hmlp._euclidean import squares, tame_range
 from hmlp._metric import Metric
 from hmlp._operands import native
 from hmlp._points import magnitudes
+from hmlp._wide import WIDE, widened
 
 Weights = np.ndarray | None
 Definition = TypeVar("Definition", bound=Callable[..., Formula])
@@ -61,7 +63,7 @@ def _tame_range(space: Space, power: float, w: Weights) -> tuple[float, float]:
 
 @metric("euclid", "eu", "e", "l2")
 def euclidean(space: Space, w: Weights = None) -> Formula:
-    guarded, plain = squares(space.dtype, False, w), squares(space.dtype, True, w)
+    guarded, plain = (squares(space.dtype, tame, w, space.difference) for tame in (False, True))
     return Formula(
         Metric(guarded.op2, opkernel=guarded.root),
         tame=Metric(plain.op2, opkernel=plain.root),
@@ -72,15 +74,19 @@ def euclidean(space: Space, w: Weights = None) -> Formula:
 
 @metric("sqeuclid", "sqe")
 def sqeuclidean(space: Space, w: Weights = None) -> Formula:
-    plain = squares(space.dtype, True, w)
+    plain = squares(space.dtype, True, w, space.difference)
     return Formula(Metric(plain.op2), quadratic=Quadratic(w, plain.squared, plain.squared))
 
 
 @metric("se", "s")
 def seuclidean(space: Space, V: Weights = None) -> Formula:
-    with np.errstate(divide="ignore", over="ignore"):
-        w = 1 / (embeddings.variances(space.population) if V is None else V.astype(np.float64))
-    return euclidean(space, w.astype(space.dtype)) if _fits(w, space.dtype) else _in_float64(euclidean, space, w)
+    V = estimates.default_variances(space.population) if V is None else V.astype(np.float64)
+    for column in np.flatnonzero(V < 1 / np.finfo(np.float64).max):
+        raise ValueError(f"V[{column}] is {V[column]:g}, too small to divide by; drop that column if it is constant")
+    w = 1 / V
+    if space.dtype == np.float64 or _fits(w, space.dtype):
+        return euclidean(space, w.astype(space.dtype))
+    return euclidean(_in_float64(space), w)._replace(embed=lambda points: points.astype(np.float64, copy=False))
 
 
 def _fits(w: np.ndarray, dtype: np.dtype) -> bool:
@@ -88,43 +94,42 @@ def _fits(w: np.ndarray, dtype: np.dtype) -> bool:
     return float(np.finfo(dtype).smallest_normal) <= least and greatest <= float(np.finfo(dtype).max)
 
 
-def _in_float64(definition: Callable[..., Formula], space: Space, *parameters: Any) -> Formula:
-    formula = definition(space._replace(dtype=np.dtype(np.float64)), *parameters)
-    return formula._replace(embed=lambda points: points.astype(np.float64, copy=False))
+def _in_float64(space: Space) -> Space:
+    """For points that an embedding has converted."""
+    return space._replace(dtype=np.dtype(np.float64), coordinates=np.dtype(np.float64))
 
 
 @metric("mahal", "mah")
 def mahalanobis(space: Space, VI: Weights = None) -> Formula:
-    embed, signs = embeddings.whitening(_inverse_covariance(space) if VI is None else VI, space.population[-1])
-    formula = _in_float64(euclidean, space, signs)._replace(embed=embed)
+    VI = estimates.default_inverse_covariance(space.population) if VI is None else VI
+    embed, signs = embeddings.whitening(VI, space.population[-1])
+    formula = euclidean(_in_float64(space), signs)._replace(embed=embed)
     return formula if signs is None else formula._replace(quadratic=None)
 
 
-def _inverse_covariance(space: Space) -> np.ndarray:
-    count = sum(map(len, space.population))
-    if count <= space.dimension:
-        raise ValueError(f"VI cannot be estimated from {count} points with {space.dimension} coordinates; pass it")
-    covariance = embeddings.covariance(space.population)
-    if not np.isfinite(covariance).all():
-        raise ValueError("VI cannot be estimated, because the points' covariance is not finite; pass it")
-    try:
-        return np.linalg.inv(covariance)
-    except np.linalg.LinAlgError:
-        raise np.linalg.LinAlgError("VI cannot be estimated, because the covariance is singular; pass it") from None
+def _as_stored(marker: Any, given: np.dtype, space: Space) -> Any:
+    """The marker as ops see it after an array of dtype `given` has held it: -999.9 is not -999.9 in float32."""
+    if given.kind == "f":
+        with np.errstate(over="ignore"):
+            marker = given.type(marker)
+    elif space.coordinates == WIDE and isinstance(marker, numbers.Integral):
+        marker = widened(int(marker))
+    return space.coordinates.type(marker)
 
 
 @metric()
 def nan_euclidean(space: Space, squared: bool = False, missing_values: float = math.nan) -> Formula:
     if not isinstance(missing_values, numbers.Real):
         raise TypeError(f"missing_values must be a number, not {type(missing_values).__name__}")
-    zero, one, dimension, marker = map(space.dtype.type, (0, 1, space.dimension, missing_values))
-    marked_by_nan = math.isnan(marker)
+    zero, one, dimension = map(space.dtype.type, (0, 1, space.dimension))
+    x_marker, y_marker = (_as_stored(missing_values, dtype, space) for dtype in space.given)
+    marked_by_nan, difference = math.isnan(missing_values), space.difference
 
     def present(x: Any, y: Any) -> Any:
-        return (x == x) & (y == y) if marked_by_nan else (x != marker) & (y != marker)
+        return (x == x) & (y == y) if marked_by_nan else (x != x_marker) & (y != y_marker)
 
     def ops(tame: bool) -> Metric:
-        op2, _, root = squares(space.dtype, tame, None, lambda x, y: np.where(present(x, y), x - y, zero))
+        op2, _, root = squares(space.dtype, tame, None, lambda x, y: np.where(present(x, y), difference(x, y), zero))
 
         def terms(x: Any, y: Any, p: Any) -> Any:
             count = np.where(present(x, y), one, zero)
@@ -143,13 +148,14 @@ def nan_euclidean(space: Space, squared: bool = False, missing_values: float = m
 
 @metric("cblock", "cb", "c", "manhattan", "l1")
 def cityblock(space: Space, w: Weights = None) -> Formula:
-    return Formula(Metric(_weighted(lambda x, y: abs(x - y), w)))
+    difference = space.difference
+    return Formula(Metric(_weighted(lambda x, y: abs(difference(x, y)), w)))
 
 
 @metric("chebychev", "cheby", "cheb", "ch")
 def chebyshev(space: Space, w: Weights = None) -> Formula:
-    op2 = lambda x, y, p: abs(x - y) if w is None or w[p] > 0 else 0
-    return Formula(Metric(op2, np.maximum, init_v=0), finite_op1=max)
+    difference = space.difference
+    return Formula(Metric(lambda x, y: abs(difference(x, y)), np.maximum, init_v=0), finite_op1=max)
 
 
 @metric("pnorm", "mi", "m")
@@ -160,10 +166,10 @@ def minkowski(space: Space, p: float = 2, w: Weights = None) -> Formula:
         return (cityblock if p == 1 else euclidean if p == 2 else chebyshev)(space, w)
     power, inverse = int(p) if float(p).is_integer() and p < 2**31 else float(p), 1 / float(p)
     tiny, huge = np.finfo(space.dtype).smallest_normal, np.finfo(space.dtype).max
-    zero, one = space.dtype.type(0), space.dtype.type(1)
+    zero, one, difference = space.dtype.type(0), space.dtype.type(1), space.difference
 
     def term(x: Any, y: Any, p: Any) -> Any:
-        return (abs(x - y), one) if w is None else (abs(x - y) if w[p] > 0 else zero, w[p])
+        return abs(difference(x, y)), one if w is None else w[p]
 
     def plain_step(total: Any, term: Any) -> Any:
         return total + term[0] ** power * term[1]
@@ -201,6 +207,8 @@ def correlation(space: Space, w: Weights = None, centered: bool = True) -> Formu
 
 def _angular(space: Space, embed: embeddings.Embedding) -> Formula:
     """Between unit vectors, 1 - x·y is exact at right angles, and |x - y|² / 2 is exact at small ones."""
+    if not space.dimension:  # There is only the origin.
+        return Formula(Metric(mul, opkernel=lambda v: v * math.nan), embed)
     small = 0.125  # Below it, the first loses over three bits to cancellation.
     error = (space.dimension + 8) * float(np.finfo(space.dtype).eps)  # The most by which the two differ.
     ops = Metric(
@@ -226,21 +234,30 @@ def haversine(space: Space) -> Formula:
 
 @metric()
 def inner_product(space: Space, w: Weights = None) -> Formula:
-    return Formula(Metric(_weighted(mul, w)), descending=True)
+    return Formula(Metric(_weighted(lambda x, y: x.real * y.real, w)), descending=True)
 
 
 # Ratios
 
 
+def _share(part: Any, whole: Any) -> Any:
+    """With 0 / 0 as 0: points that differ in nothing are not apart, even if they are all zeros."""
+    return part / whole if part else part
+
+
 @metric()
 def braycurtis(space: Space, w: Weights = None) -> Formula:
-    return Formula(Metric(_weighted(lambda x, y: (abs(x - y), abs(x + y)), w), opkernel=lambda v: v[0] / v[1]))
+    difference, is_wide = space.difference, space.coordinates == WIDE
+    terms = lambda x, y: (abs(difference(x, y)), abs(difference(x, -y) if is_wide else x + y))
+    return Formula(Metric(_weighted(terms, w), opkernel=lambda v: _share(*v)))
 
 
 @metric()
 def canberra(space: Space, w: Weights = None) -> Formula:
     least = np.finfo(space.dtype).smallest_subnormal  # Makes 0 / 0 come out as 0.
-    return Formula(Metric(_weighted(lambda x, y: abs(x - y) / max(abs(x) + abs(y), least), w)))
+    difference = space.difference
+    term = lambda x, y: abs(difference(x, y)) / max(abs(x.real) + abs(y.real), least)
+    return Formula(Metric(_weighted(term, w)))
 
 
 @metric("js")
@@ -291,40 +308,41 @@ def _both_and_one(x: Any, y: Any) -> Any:
 @metric("matching", "hamm", "ha", "h")
 def hamming(space: Space, w: Weights = None, packed: bool = False) -> Formula:
     if packed or all(dtype.kind == "b" for dtype in space.given):
-        return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: one / total, packed)
+        return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: _share(one, total), packed)
     total, real = _total(space, w), space.dtype.type
-    return Formula(Metric(_weighted(lambda x, y: real(1) if x != y else real(0), w), opkernel=lambda v: v / total))
+    differs = lambda x, y: real(1) if x != y else real(0)
+    return Formula(Metric(_weighted(differs, w), opkernel=lambda v: _share(v, total)))
 
 
 @metric("jacc", "ja", "j")
 def jaccard(space: Space, w: Weights = None, packed: bool = False) -> Formula:
-    return _counting(space, w, _both_and_one, lambda _, both, one: one / (both + one) if one else one, packed)
+    return _counting(space, w, _both_and_one, lambda _, both, one: _share(one, both + one), packed)
 
 
 @metric()
 def dice(space: Space, w: Weights = None) -> Formula:
-    return _counting(space, w, _both_and_one, lambda _, both, one: one / (2 * both + one))
+    return _counting(space, w, _both_and_one, lambda _, both, one: _share(one, 2 * both + one))
 
 
 @metric("sokalmichener")
 def rogerstanimoto(space: Space, w: Weights = None) -> Formula:
-    return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: 2 * one / (total + one))
+    return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: _share(2 * one, total + one))
 
 
 @metric()
 def russellrao(space: Space, w: Weights = None) -> Formula:
-    return _counting(space, w, lambda x, y: (x & y,), lambda total, both: (total - both) / total)
+    return _counting(space, w, lambda x, y: (x & y,), lambda total, both: _share(total - both, total))
 
 
 @metric()
 def sokalsneath(space: Space, w: Weights = None) -> Formula:
-    return _counting(space, w, _both_and_one, lambda _, both, one: 2 * one / (both + 2 * one))
+    return _counting(space, w, _both_and_one, lambda _, both, one: _share(2 * one, both + 2 * one))
 
 
 @metric()
 def yule(space: Space, w: Weights = None) -> Formula:
     def distance(total: Any, both: Any, first: Any, second: Any) -> Any:
         discord = first * second
-        return 2 * discord / (both * max(total - both - first - second, 0) + discord) if discord else discord
+        return _share(2 * discord, both * max(total - both - first - second, 0) + discord)
 
     return _counting(space, w, lambda x, y: (x & y, x & ~y, ~x & y), distance)

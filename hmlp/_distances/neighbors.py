@@ -13,6 +13,8 @@ from hmlp._distances.selection import Search
 from hmlp._metric import Metric
 from hmlp._operands import allocate, as_array, as_points, native
 from hmlp._points import point_sets, refuse_nan
+from hmlp._results import HALF_LIMIT, rounded
+from hmlp._wide import is_wide
 from hmlp.gkmx import engine
 from hmlp.gkmx.problem import Within
 from hmlp.ops.graph import Algebra
@@ -126,7 +128,7 @@ class Neighbors:
             name: as_array(value, name).copy() if name in ARRAY_PARAMETERS and value is not None else value
             for name, value in params.items()
         }
-        self._searches: dict[np.dtype, Search] = {}
+        self._searches: dict[tuple[np.dtype, bool], Search] = {}
         _check_points(metric, Y=self._points)
         self._search(self._points)
 
@@ -159,14 +161,19 @@ class Neighbors:
         return search, search.measure.points(x), None
 
     def _search(self, X: np.ndarray) -> Search:
-        """The dtype of the queries has a say in how the points are measured."""
-        if X.dtype not in self._searches:
+        """The queries' dtype, and whether they are wide, have a say in how the points are measured."""
+        kind = X.dtype, is_wide(X)
+        if kind not in self._searches:
             Y = self._points
             measure = Measure(self._metric, self._params, X, Y, (Y,))
-            # Only among bool points does the queries' dtype matter other than through the result's.
-            alike = [s.Y for s in self._searches.values() if s.measure.dtype == measure.dtype and Y.dtype != bool]
-            self._searches[X.dtype] = Search(measure, alike[0] if alike else _laid_out(measure, Y))
-        return self._searches[X.dtype]
+            # Only among bool points does the queries' dtype matter other than through these two.
+            alike = [
+                search.Y
+                for search in self._searches.values()
+                if (search.measure.dtype, search.measure.coordinates) == (measure.dtype, measure.coordinates)
+            ]
+            self._searches[kind] = Search(measure, alike[0] if alike and Y.dtype != bool else _laid_out(measure, Y))
+        return self._searches[kind]
 
 
 def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
@@ -217,7 +224,7 @@ def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLik
     from scipy.sparse import csr_array
 
     algebra, dtype = search.algebra(X)
-    limits = _limits(radius, len(X), algebra.dtypes[0], search.measure.formula.descending)
+    limits = _limits(radius, len(X), algebra.dtypes[0], dtype, search.measure.formula.descending)
     _refuse_too_many(search, algebra, X, limits)
     sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
     engine.run(search.measure.problem(algebra, X, search.Y, sink))
@@ -228,23 +235,39 @@ def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLik
         for parts, kind in zip(zip(*sink.found, strict=True), (index, index, limits.dtype), strict=True)
     )
     sink.found.clear()
-    stored = np.dtype(np.float32) if dtype == np.float16 else dtype  # SciPy has no sparse float16.
-    return csr_array((_as_distances(search, values, stored), (rows, columns)), shape=shape)
+    if dtype == np.float16:  # SciPy has no sparse float16, so float32 holds those values, and any beyond them.
+        in_range = abs(values) <= HALF_LIMIT
+        values[in_range], dtype = values[in_range].astype(dtype), np.dtype(np.float32)
+    return csr_array((_as_distances(search, values, dtype), (rows, columns)), shape=shape)
 
 
-def _limits(radius: ArrayLike, count: int, dtype: np.dtype, descending: bool) -> np.ndarray:
-    """Each query's limit in `dtype`, such that it admits what NumPy's ``distance <= radius`` does."""
+def _limits(radius: ArrayLike, count: int, ranked: np.dtype, reported: np.dtype, descending: bool) -> np.ndarray:
+    """Each query's limit on `ranked` values. It admits what NumPy's ``distance <= radius`` does of `reported` ones."""
     given = as_array(radius, "radius")
     if given.dtype.kind == "c" or np.isnan(given).any():
         raise ValueError("radius must be real, and not NaN")
     if given.shape not in ((), (count,)):
         raise ValueError(f"radius must be a number or have shape ({count},), but has shape {given.shape}")
     exact = given.astype(np.float64) * (-1 if descending else 1)
-    with np.errstate(over="ignore"):
-        limits = exact.astype(dtype)
-    if type(radius) not in (int, float):
-        limits = np.where(limits > exact, np.nextafter(limits, -np.inf), limits)
-    return np.full(count, limits, dtype)
+
+    def in_dtype(dtype: np.dtype) -> np.ndarray:
+        nearest = exact.astype(dtype)
+        if type(radius) in (int, float):  # NumPy rounds a Python number to the array's dtype.
+            return nearest
+        return np.where(nearest > exact, np.nextafter(nearest, -np.inf), nearest)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        limits = in_dtype(ranked)
+        if reported == np.float16:
+            limits = np.where(abs(exact) <= HALF_LIMIT, _greatest_rounding_to(in_dtype(reported), ranked), limits)
+    return np.full(count, limits, ranked)
+
+
+def _greatest_rounding_to(halves: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The greatest numbers of `dtype` that round to these float16 numbers."""
+    following = np.minimum(np.nextafter(halves, np.inf).astype(dtype), 2**16)
+    midpoints = (halves.astype(dtype) + following) / 2
+    return np.where(midpoints.astype(np.float16) > halves, np.nextafter(midpoints, -np.inf), midpoints)
 
 
 def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.ndarray) -> None:
@@ -268,5 +291,4 @@ def _as_distances(search: Search, values: np.ndarray, dtype: np.dtype) -> np.nda
         np.negative(values, out=values)
     if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
         raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")
-    with np.errstate(over="ignore"):
-        return values.astype(dtype, copy=False)
+    return rounded(values, dtype)

@@ -41,7 +41,7 @@ def store_by_products(measure: Measure, X: Points, Y: Points, sink: Store) -> bo
     quadratic, (count, dimension) = measure.formula.quadratic, Y.array.shape
     if quadratic is None or dimension < LEAST_DIMENSION or count < LEAST_POINTS:
         return False
-    if not isinstance(Y.array, np.ndarray):
+    if not isinstance(Y.array, np.ndarray) or sink.out[0].dtype.kind != "f":
         return False
     same = X is Y
     Y = Points(detached(Y.array, sink.out), Y.dtype)
@@ -50,7 +50,7 @@ def store_by_products(measure: Measure, X: Points, Y: Points, sink: Store) -> bo
     expansion = Expansion(Y, quadratic.w, Y.dtype) if quadratic.least_by_product is None else None
     if _share_of_marks(quadratic, expansion, Y) > _WORTH_GATHERING / 2:
         return False
-    with tracking(sink.out[0].size * dimension):
+    with tracking(sink.out[0].size * dimension), np.errstate(over="ignore"):  # As silent as the engine's casts.
         _store_with_marks(quadratic, expansion, X, Y, sink)
         step = max(_BLOCK_ROWS, _BLOCK_ENTRIES // count)
         for first in range(0, len(X), step):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hmlp._execute import execute
 from hmlp._kernels.registry import describe, own_measure, per_row
 from hmlp._kernels.sums import log_sums, means, sums
 from hmlp._metric import Metric
-from hmlp._operands import Array, allocate, check_out, same_device
+from hmlp._operands import Array, allocate, native
 from hmlp._points import point_sets, result_dtype
+from hmlp._results import checked_outs, rounded, store
 from hmlp.gkmx.problem import Problem, Store
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
@@ -31,7 +31,7 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: A
         "chi2" and "additive_chi2"; one of "exponential", "matern", "epanechnikov", "quartic",
         "multiquadric" and "coulomb"; or your own.
     out : (m, n) array, optional
-        Receives the result, and must have its dtype.
+        Receives the result. If it is of a wider float dtype, a named kernel is computed in that.
     **params
         The kernel's `gamma`, `degree`, `coef0` or `nu`. In a radial kernel `gamma` may have one value for
         each row of `Y`.
@@ -58,13 +58,15 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: A
     if out is None:
         out = target = allocate((len(X), len(Y)), dtype, like=X, hint=_HINT)
     else:
-        target = check_out(out, (len(X), len(Y)), dtype)
-        same_device(X=X, out=target)
-    described, _ = describe(X, Y, kernel, params)
+        (target,) = checked_outs((out,), (len(X), len(Y)), (dtype,), X)
+    sink, stored = Store((target,)), native(target.dtype)
+    described, _ = describe(X, Y, kernel, params, target)
     if isinstance(kernel, Metric):
-        execute(Problem(described.measure, described.a, described.b, Store((target,))))
+        measure = described.measure if stored == dtype else own_measure(X, Y, kernel, stored)
+        problem = Problem(measure, described.a, described.b, sink)
     else:
-        execute(described.problem(described.value(), Store((target,)), dtype=dtype))
+        problem = described.problem(described.value(), sink, dtype=stored)
+    store(sink, lambda: problem)
     return out
 
 
@@ -134,7 +136,7 @@ def kernel_sum(
     several = weights is not None and weights.ndim == 2
     columns = weights if several or weights is None else weights[:, None]
     totals = (means if normalize else sums)(described, columns, log_weights)
-    return _rounded(totals if several else totals[:, 0], dtype)
+    return rounded(totals if several else totals[:, 0], dtype)
 
 
 def kernel_logsumexp(
@@ -174,9 +176,4 @@ def kernel_logsumexp(
     described, dtype = describe(X, Y, kernel, params, *given, rescaled=True)
     if dtype.kind == "c":
         raise TypeError("kernel is a Metric with complex values, but kernel_logsumexp needs real ones")
-    return _rounded(log_sums(described, log_weights), dtype)
-
-
-def _rounded(result: Array, dtype: np.dtype) -> Array:
-    with np.errstate(over="ignore"):
-        return result.astype(dtype, order="C", copy=False)
+    return rounded(log_sums(described, log_weights), dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from hmlp._kernels.sums import sums
 from hmlp._metric import Metric
 from hmlp._operands import as_array
 from hmlp._points import point_sets
+from hmlp._results import rounded
 
 
 class KernelOperator(LinearOperator):
@@ -56,24 +58,40 @@ class KernelOperator(LinearOperator):
         self._X, self._Y, self._kernel, self._params, self._shift = X, Y, kernel, params, shift.item()
         super().__init__(np.result_type(dtype, self._shift), described.shape)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out SciPy's private attributes, which differ between its versions."""
+        return {name: value for name, value in vars(self).items() if name != "_xp"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        super().__init__(self.dtype, self.shape)
+
+    # From SciPy 1.18 on, each of the next four may get a stack of operands, along leading axes.
+
     def _matmat(self, columns: Any) -> np.ndarray:
-        return self._product(as_array(columns, "the right-hand side"), transposed=False)
+        return self._product(columns, axis=-2, adjoint=False)
 
     def _rmatmat(self, columns: Any) -> np.ndarray:
-        return self._product(as_array(columns, "the right-hand side").conj(), transposed=True).conj()
+        return self._product(columns, axis=-2, adjoint=True)
 
-    def _matvec(self, column: Any) -> np.ndarray:
-        return self._matmat(column.reshape(-1, 1))
+    def _matvec(self, vector: Any) -> np.ndarray:
+        return self._product(vector, axis=-2 if vector.shape == (self.shape[1], 1) else -1, adjoint=False)
 
-    def _rmatvec(self, column: Any) -> np.ndarray:
-        return self._rmatmat(column.reshape(-1, 1))
+    def _rmatvec(self, vector: Any) -> np.ndarray:
+        return self._product(vector, axis=-2 if vector.shape == (self.shape[0], 1) else -1, adjoint=True)
 
-    def _product(self, columns: np.ndarray, transposed: bool) -> np.ndarray:
+    def _product(self, operand: Any, axis: int, adjoint: bool) -> np.ndarray:
+        """Multiplies all the vectors that lie along `axis` of the operand, in one sum."""
+        vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
+        columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
         kernel, dtype = describe(self._X, self._Y, self._kernel, self._params, columns)
-        product = sums(kernel.transposed() if transposed else kernel, columns)
+        if adjoint:
+            kernel, columns = kernel.transposed(), columns.conj()
+        product = sums(kernel, columns)
         if self._shift:
             product = product + self._shift * columns.astype(product.dtype, copy=False)
-        return product.astype(np.result_type(dtype, self._shift), copy=False)
+        product = rounded(product.conj() if adjoint else product, np.result_type(dtype, self._shift))
+        return np.moveaxis(product.reshape(len(product), *vectors.shape[1:]), 0, axis)
 
 
 __test__ = {"KernelOperator": KernelOperator.__doc__}  # doctest passes over a class that names another module.

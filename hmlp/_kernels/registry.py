@@ -11,11 +11,14 @@ import numpy as np
 
 from hmlp._distances.embeddings import directions
 from hmlp._distances.problems import algebra_of
-from hmlp._euclidean import is_tame, squares
+from hmlp._euclidean import Squares, is_tame, squares
+from hmlp._kernels.exponents import split_exponent
 from hmlp._kernels.terms import Kernel, Term
 from hmlp._metric import Metric
+from hmlp._names import suggestion
 from hmlp._operands import Array, as_array, same_device
 from hmlp._points import magnitudes, operand, pieces, result_dtype, working_dtype
+from hmlp._wide import WIDE, coordinate_dtype, subtraction
 from hmlp.gkmx.problem import Operand
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.graph import Algebra
@@ -31,20 +34,28 @@ class Setting(NamedTuple):
     dtype: np.dtype
     extreme: bool = False  # Whether distances matter whose squares are beyond the dtype.
     rescaled: bool = False  # Whether values matter that are beyond the dtype.
+    wide: bool = False  # Whether ops see the points as `WIDE`.
+
+    @property
+    def coordinates(self) -> np.dtype:
+        return WIDE if self.wide else self.dtype
+
+    def squares(self, *, tame: bool) -> Squares:
+        return squares(self.dtype, tame, None, subtraction(self.coordinates))
 
     def widened(self) -> Setting:
         return self._replace(dtype=np.dtype(np.float64))
 
     def kernel(self, op2: Callable[..., Any], finish: Any = None, **parts: Term) -> Kernel:
-        measure = gkmm_algebra(self.dtype, self.dtype, op2=op2, opkernel=finish)
-        a, b = operand(self.X, self.dtype), operand(self.Y, self.dtype)
+        measure = gkmm_algebra(self.coordinates, self.coordinates, op2=op2, opkernel=finish)
+        a, b = operand(self.X, self.coordinates), operand(self.Y, self.coordinates)
         return Kernel(measure, a, b, self.dtype, parts.get("factor"), parts.get("exponent"), decays=True)
 
     def of_product(self, factor: Callable[[Any], Any]) -> Kernel:
-        return self.kernel(lambda x, y: x * y, factor=lambda t, i, j: factor(t))
+        return self._replace(wide=False).kernel(lambda x, y: x * y, factor=lambda t, i, j: factor(t))
 
     def of_distance(self, **parts: Term) -> Kernel:
-        ops = squares(self.dtype, not self.extreme)
+        ops = self.squares(tame=not self.extreme)
         return self.kernel(ops.op2, ops.root, **parts)
 
     def of_square(self, gamma: Any, factor: Callable[[Any], Any]) -> Kernel:
@@ -53,7 +64,7 @@ class Setting(NamedTuple):
             rate = self.rates(gamma, lambda g: g)
             return self.of_distance(factor=lambda t, i, j: factor((rate(j) * t) ** 2))
         rate = self.rates(gamma, lambda g: g * g)
-        return self.kernel(squares(self.dtype, True).op2, factor=lambda t, i, j: factor(rate(j) * t))
+        return self.kernel(self.squares(tame=True).op2, factor=lambda t, i, j: factor(rate(j) * t))
 
     def is_tame(self, *, near: bool = False) -> bool:
         """Whether no squared distance overflows and, with `near`, none underflows."""
@@ -113,12 +124,12 @@ def rbf(on: Setting, *, gamma: Any = PER_DIMENSION) -> Kernel:
     rate = on.rates(gamma, lambda g: -g)
     if on.extreme:
         return on.of_distance(exponent=lambda t, i, j: rate(j) * t * t)
-    return on.kernel(squares(on.dtype, True).op2, exponent=lambda t, i, j: rate(j) * t)
+    return on.kernel(on.squares(tame=True).op2, exponent=lambda t, i, j: rate(j) * t)
 
 
 def laplacian(on: Setting, *, gamma: Any = PER_DIMENSION) -> Kernel:
-    rate = on.rates(gamma, lambda g: -g)
-    return on.kernel(lambda x, y: abs(x - y), exponent=lambda t, i, j: rate(j) * t)
+    rate, difference = on.rates(gamma, lambda g: -g), subtraction(on.coordinates)
+    return on.kernel(lambda x, y: abs(difference(x, y)), exponent=lambda t, i, j: rate(j) * t)
 
 
 def exponential(on: Setting, *, gamma: Any = 1.0) -> Kernel:
@@ -183,7 +194,8 @@ def parameters(name: Any) -> Mapping[str, Any]:
     if not isinstance(name, str):
         raise TypeError(f"kernel must be a name or a hmlp.Metric, not {type(name).__name__}")
     if name not in KERNELS:
-        raise ValueError(f"kernel {name!r} is unknown; use a hmlp.Metric or one of {', '.join(sorted(KERNELS))}")
+        names = ", ".join(sorted(KERNELS))
+        raise ValueError(f"kernel {name!r} is unknown{suggestion(name, KERNELS)}; use a hmlp.Metric or one of {names}")
     return KERNELS[name].__kwdefaults__ or {}
 
 
@@ -195,7 +207,7 @@ def describe(
     `rescaled` says that values too small for the dtype will count, and with them huge distances.
     """
     if isinstance(kernel, Metric):
-        return _users(X, Y, kernel, params, weights)
+        return _users(X, Y, kernel, params, weights, rescaled)
     known = parameters(kernel)
     for name in params.keys() - known.keys():
         raise TypeError(f"the {kernel} kernel has no parameter {name!r}; it takes {', '.join(known) or 'none'}")
@@ -203,7 +215,8 @@ def describe(
     params = {**known, **params}
     if "gamma" in params and params["gamma"] is None:
         params["gamma"] = known["gamma"] or 1 / max(1, X.shape[1])
-    on = Setting(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled=rescaled)
+    working = working_dtype(np.finfo(dtype).dtype, X.shape[1])
+    on = Setting(X, Y, working, rescaled=rescaled, wide=coordinate_dtype(working, X, Y) == WIDE)
     gamma = as_array(params.get("gamma", 1.0), "gamma", device=True)
     sizes = abs(gamma).astype(np.float64)
 
@@ -232,15 +245,15 @@ def per_row(values: Any, name: str, Y: Array, *, columns: bool = False) -> Array
     return values
 
 
-def own_measure(X: Array, Y: Array, metric: Metric) -> Algebra:
-    measure = algebra_of(metric, X.dtype, Y.dtype)
+def own_measure(X: Array, Y: Array, metric: Metric, dtype: np.dtype | None = None) -> Algebra:
+    measure = algebra_of(metric, X.dtype, Y.dtype, dtype)
     if measure.is_tuple:
         raise TypeError("kernel is a Metric that gives a tuple; give it an opkernel that returns one number")
     return measure
 
 
 def _users(
-    X: Array, Y: Array, metric: Metric, params: Mapping[str, Any], weights: tuple[Array, ...]
+    X: Array, Y: Array, metric: Metric, params: Mapping[str, Any], weights: tuple[Array, ...], rescaled: bool
 ) -> tuple[Kernel, np.dtype]:
     for name in params:
         raise TypeError(f"a Metric has no parameter {name!r}; let its ops capture the value")
@@ -249,8 +262,18 @@ def _users(
     dtype = np.result_type(value if value.kind in "fc" else np.float64, *(w.dtype for w in weights))
     real = np.result_type(np.finfo(dtype).dtype, np.float32)
     working = np.result_type(real, np.complex64) if value.kind == "c" else real
-    convert = working.type
-    return Kernel(measure, Operand((X,)), Operand((Y,)), working, lambda t, i, j: convert(t)), dtype
+    a, b, convert = Operand((X,)), Operand((Y,)), working.type
+    finish = split_exponent(measure.finish) if rescaled else None
+    if finish is None:
+        return Kernel(measure, a, b, working, lambda t, i, j: convert(t)), dtype
+    to_real, greatest = real.type, np.finfo(real).max
+
+    def exponent(t: Any, i: Any, j: Any) -> Any:
+        """Never inf, which could not be subtracted from itself. A term that is 0 must not be a row's peak."""
+        return np.minimum(to_real(t[1]), greatest) - (math.inf if t[0] == 0 else 0)
+
+    measure = measure._replace(finish=finish, dtypes=finish.graph.dtypes, is_tuple=True)
+    return Kernel(measure, a, b, working, lambda t, i, j: convert(t[0]), exponent), dtype
 
 
 def _number(value: Any, name: str, least: float = -math.inf) -> float:
@@ -271,9 +294,11 @@ def _chi2_term(on: Setting) -> Callable[[Any, Any], Any]:
                 row = start + int((piece < 0).any(axis=1).argmax())
                 raise ValueError(f"the chi-squared kernels take no negative values, but {name} has one in row {row}")
 
+    difference = subtraction(on.coordinates)
+
     def term(x: Any, y: Any) -> Any:
-        total = x + y
-        return total if total == 0 else (x - y) * ((x - y) / total)
+        total, gap = x.real + y.real, difference(x, y)
+        return total if total == 0 else gap * (gap / total)
 
     return term if on.is_tame() else lambda x, y: 2 * term(x / 2, y / 2)  # x + y could overflow.
 

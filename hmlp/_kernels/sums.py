@@ -39,16 +39,17 @@ def means(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> A
     return ratios(lowered_sums(kernel, weights, log_weights)[0], weights is not None)
 
 
-def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> tuple[Array, float, Array | None]:
+def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> tuple[Array, Any, Array | None]:
     """As `sums`, with each row's total as a last column, over exp(offset + peaks[i]). Gives those two as well.
 
-    A kernel without an exponent has no peaks. An empty row's is the least finite number.
+    The offset is one number, or a column with one for each row. There may be no peaks. An empty row's peak is
+    the least finite number.
     """
-    offset, peaks = 0.0, None
+    offset: Any = 0.0
+    peaks = None
     if log_weights is not None:
-        log_weights, offset = _recentred(log_weights, kernel.real)
-        kernel = kernel.scaled(log_weights)
-    if kernel.exponent is not None:
+        kernel, offset = _offset_by_row(kernel, log_weights)
+    if kernel.exponent is not None and (log_weights is None or not kernel.decays):
         peaks = _peaks(kernel)
         kernel = kernel.lowered(peaks)
     if weights is None:
@@ -58,6 +59,22 @@ def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | Non
     if (abs(columns) > np.finfo(kernel.real).max / _HEADROOM).any():  # A sum can overflow where its mean does not.
         columns, offset = columns / _HEADROOM, offset + math.log(_HEADROOM)
     return sums(kernel, columns), offset, peaks
+
+
+def _offset_by_row(kernel: Kernel, log_weights: Array) -> tuple[Kernel, Array]:
+    """The weighted kernel, with row i over exp(offsets[i]), and those offsets as a float64 column.
+
+    In float32, an exponent of -0.09 plus a log weight of 1e6 is off by 0.03. So such sums serve only to find
+    each row's greatest. That offset is taken from the log weights, and then the kernel's exponents are added.
+    """
+    limits = np.finfo(kernel.real)
+    log_weights = np.minimum(log_weights.astype(kernel.real), limits.max)  # inf could not be taken from itself.
+    offsets = _peaks(kernel.scaled(log_weights))
+    # Unless rounding has moved an offset by about 1 or more, it is as good as the row's true peak.
+    coarse = 1 / float(limits.eps)
+    are_peaks = not any(((abs(x) > coarse) & np.isfinite(x)).any() for x in (offsets, log_weights))
+    offsets[offsets == limits.min] = 0  # An empty row.
+    return kernel.scaled(log_weights, offsets)._replace(decays=are_peaks), offsets.astype(np.float64)[:, None]
 
 
 def ratios(totals: Array, weighted: bool) -> Array:

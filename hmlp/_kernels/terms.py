@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `measure` gives for the pair.
 
     At least one of the two parts is there. The exponent is kept apart so that sums can shift it into range.
+    t is one number or, for a user's kernel that has both parts, a pair.
     """
 
     measure: Algebra
@@ -36,7 +37,7 @@ class Kernel(NamedTuple):
     dtype: np.dtype  # Of both parts: float32 or float64. Only a user's factor may be complex.
     factor: Term | None = None
     exponent: Term | None = None
-    decays: bool = False  # Whether the exponent is known never to be positive.
+    decays: bool = False  # Whether the exponent is known to be at most about 0, so that its exp cannot overflow.
     diagonal: np.int64 | None = None  # The j - i of terms that are left out.
 
     @property
@@ -89,16 +90,17 @@ class Kernel(NamedTuple):
             exponent=masked(self.exponent, self.real.type(-math.inf)),
         )
 
-    def scaled(self, log_weights: Array) -> Kernel:
-        """Column j times exp(log_weights[j]). What is left out, also by a weight of -inf, may even be NaN."""
+    def scaled(self, log_weights: Array, offsets: Array | None = None) -> Kernel:
+        """Times exp(log_weights[j] - offsets[i]). What is left out, also by a weight of -inf, may even be NaN."""
         factor, exponent, never = self.factor, self.exponent, self.real.type(-math.inf)
 
         def weighted(t: Any, i: Any, j: Any) -> Any:
+            log_weight = log_weights[j] if offsets is None else log_weights[j] - offsets[i]
             if exponent is not None:
-                return exponent(t, i, j) + log_weights[j]
+                return exponent(t, i, j) + log_weight
             assert factor is not None
-            # A heavy column must neither overflow nor set the scale of a row that it does not reach.
-            return never if factor(t, i, j) == 0 else log_weights[j]
+            # Where the kernel is 0, a huge weight must neither give 0 * inf nor become the row's peak.
+            return never if factor(t, i, j) == 0 else log_weight
 
         kernel = self._replace(exponent=weighted, decays=False)
         if np.isfinite(log_weights).all():
@@ -141,17 +143,19 @@ class Kernel(NamedTuple):
 
     def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
         """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
-        (t,) = self.measure.finish.graph.dtypes
+        dtypes = self.measure.finish.graph.dtypes
         trace = gkrm_algebra if isinstance(sink, Reduce) else gkmm_algebra
         # This algebra's own fold only gives `term` an argument of the right dtype. The measure replaces it.
-        outer = trace(t, t, opkernel=term, **keywords)
+        if len(dtypes) == 2:
+            keywords |= {"op2": lambda a, b: (a, b)}
+        outer = trace(dtypes[0], dtypes[-1], opkernel=term, **keywords)
         finish = _followed(self.measure.finish, _bounded(outer.finish) if self.decays else outer.finish)
         algebra = outer._replace(fold=self.measure.fold, finish=finish)
         return Problem(algebra, self.a, self.b, sink)
 
 
 def _followed(first: Op, second: Op) -> Op:
-    """The op that gives the sole result of `first` to `second` as v0."""
+    """The op that gives the results of `first` to `second` as v0.."""
     graph, slots = _joined(first.graph, second.graph, len(first.values))
     values = first.values + second.values
     return Op(graph, tuple(values[slot] for slot in slots), first.errors + second.errors)
@@ -160,8 +164,8 @@ def _followed(first: Op, second: Op) -> Op:
 @lru_cache(CACHED_TRACES)
 def _joined(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]]:
     builder = Builder()
-    (result,), faults = builder.inline(first, {}, 0)
-    results, more_faults = builder.inline(second, {"v0": result}, shift)
+    members, faults = builder.inline(first, {}, 0)
+    results, more_faults = builder.inline(second, {f"v{n}": member for n, member in enumerate(members)}, shift)
     return builder.finish(results, faults + more_faults)
 
 

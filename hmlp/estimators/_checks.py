@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -18,17 +19,25 @@ _SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
 
 def _gated(x: Any, name: str) -> Any:
     """`as_array`, but for what scikit-learn's protocol needs: objects that are numbers, and columns' names."""
-    if x is None or (type(x) is np.ndarray and x.dtype == object):
+    if x is None or (type(x) is np.ndarray and x.dtype == object) or _has_boxed_columns(x):
         return x
     array = as_array(x, name)
     return x if hasattr(x, "columns") else array
 
 
+def _has_boxed_columns(x: Any) -> bool:
+    """Whether `x` is pandas data in which numbers may be held as objects or categories."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(x, pandas.DataFrame | pandas.Series | pandas.Index | pandas.Categorical):
+        return False
+    return any(str(dtype) in ("object", "category") for dtype in (x.dtypes if x.ndim == 2 else [x.dtype]))
+
+
 def points(estimator: Any, X: Any, measure: Any, **keywords: Any) -> Any:
-    """scikit-learn's `validate_data`. Points become floats, unless they are for a user's `Metric`."""
+    """scikit-learn's `validate_data`. Points become floats, unless that rounds them or `measure` is a user's."""
     if "y" in keywords:
         keywords["y"] = _gated(keywords["y"], "y")
-    dtype = "numeric" if isinstance(measure, Metric) else [np.float64, np.float32]
+    dtype = "numeric" if isinstance(measure, Metric) else [np.float64, np.float32, np.int64, np.uint64]
     return validate_data(estimator, _gated(X, "X"), **{"dtype": dtype} | keywords)
 
 

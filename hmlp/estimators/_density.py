@@ -133,7 +133,8 @@ class KernelDensity(BaseEstimator):
         part, function, log_mass = _PROFILES[self.kernel]
         is_rbf = (self.kernel, self.metric) == ("gaussian", "euclidean") and not self.metric_params
         if is_rbf and 1e-150 < width < 1e150:  # Saves the root.
-            kernel = describe(X, self._fit_X, "rbf", {"gamma": 0.5 / width**2}, rescaled=True)[0]
+            as_float64 = np.empty(0)  # Weights of that dtype make the kernel float64.
+            kernel = describe(X, self._fit_X, "rbf", {"gamma": 0.5 / width**2}, as_float64, rescaled=True)[0]
         else:
             parts: dict[str, Any] = {part: lambda t, i, j: function(t / width)}
             kernel = self._distances(X, self._fit_X)._replace(**parts)
@@ -163,13 +164,12 @@ class KernelDensity(BaseEstimator):
         return centres + self.bandwidth_ * steps
 
     def _points(self, X: Any, reset: bool) -> np.ndarray:
-        X = _checks.points(self, X, self.metric, reset=reset)
-        return X if isinstance(self.metric, Metric) else X.astype(np.float64, copy=False)
+        return _checks.points(self, X, self.metric, reset=reset)
 
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""
         metric, params = _checks.own_metric(self.metric, self.metric_params)
-        measure = Measure(metric, params, X, Y, (Y,))
+        measure = Measure(metric, params, X, Y, (Y,), at_least=np.dtype(np.float64))
         a, b = measure.pair(X, Y)
         algebra = algebra_of(measure.ops(a, b), a.dtype, b.dtype, np.float64)
         if algebra.is_tuple:

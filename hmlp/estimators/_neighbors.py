@@ -204,7 +204,7 @@ def _least_in_rows(distances: np.ndarray, k: int, skip_diagonal: bool) -> tuple[
     indices = np.empty((len(distances), k), np.int64)
     for start, piece in pieces(distances):
         if skip_diagonal:
-            piece = piece.copy()
+            piece = piece.astype(np.float64)
             np.fill_diagonal(piece[:, start : start + len(piece)], np.inf)
         indices[start : start + len(piece)] = np.argsort(piece, axis=1, kind="stable")[:, :k]
     return np.take_along_axis(distances, indices, axis=1), indices

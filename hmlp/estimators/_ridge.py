@@ -123,8 +123,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _solve(
         self, X: np.ndarray, params: dict[str, Any], scales: np.ndarray, alphas: np.ndarray, b: np.ndarray
     ) -> np.ndarray:
-        if self.kernel != "precomputed" and not isinstance(self.kernel, Metric):
-            X = X.astype(np.float64, copy=False)
+        if self.kernel != "precomputed" and not isinstance(self.kernel, Metric) and X.dtype == np.float32:
+            X = X.astype(np.float64)
 
         def block(rows: Any, columns: Any) -> np.ndarray:
             if self.kernel == "precomputed":
