@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -11,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from hmlp._gate import is_on_cuda, numeric, on_host
+from hmlp.jit.limits import memory_limit
 
 Array = Any  # A numpy.ndarray or, where a function runs on a GPU, a cupy.ndarray.
 
 # Beyond this many candidates NumPy stops looking for a shared element and answers "may overlap".
 _OVERLAP_EFFORT = 1000
 _ELEMENTS_PER_PAIR = 32  # Testing two arrays for overlap takes as long as sorting this many addresses.
-
-# Linux hands out more memory than it has and kills the process that uses it. Windows refuses by itself.
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else sys.maxsize
+_MEMORY = memory_limit()
 
 
 def as_array(x: Any, name: str, *, device: bool = False) -> Array:

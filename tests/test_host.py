@@ -129,10 +129,12 @@ def test_a_progress_bar_leaves_the_start_method_open_and_no_thread_behind(tmp_pa
     assert finish(start(tmp_path, source)) == ["True", "1", "None"]
 
 
-def test_pytorchs_thread_count_survives_the_first_large_call(tmp_path):
+@pytest.mark.parametrize("has_threadpoolctl", [True, False])
+def test_pytorchs_thread_count_survives_the_first_large_call(tmp_path, has_threadpoolctl):
     pytest.importorskip("torch")
-    source = """
+    source = f"""
         import torch
+        hmlp.gkmx.host_threads._HAS_THREADPOOLCTL = {has_threadpoolctl}
         torch.set_num_threads(1), torch.get_num_threads()
         check(0)
         print(torch.get_num_threads())

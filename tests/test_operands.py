@@ -2,10 +2,11 @@
 
 import array
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import combinations
 from unittest import mock
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,7 +123,7 @@ def faithful_forms(folder):
     }
 
 
-LAZY = da.ones((6, 6)).map_blocks(never_computed, meta=CLEAN)
+LAZY = [import_module("dask.array").ones((6, 6)).map_blocks(never_computed, meta=CLEAN)] if find_spec("dask") else []
 ENDLESS = []
 ENDLESS += [ENDLESS, ENDLESS]
 REFUSED = [
@@ -142,8 +143,8 @@ REFUSED = [
     (ENDLESS, ValueError, "nested"),
     (pd.DataFrame(CLEAN).assign(city="Oslo"), TypeError, "column 'city'"),
     (pd.DataFrame(CLEAN).astype({2: "category"}), TypeError, "column 2"),
-    (LAZY, TypeError, "lazy.*hmlp.distributed"),
-    (list(LAZY), TypeError, "lazy"),
+    *[(lazy, TypeError, "lazy.*hmlp.distributed") for lazy in LAZY],
+    *[(list(lazy), TypeError, "lazy") for lazy in LAZY],
     (Tensor(CLEAN, device=8), TypeError, "device array"),
     (TracksGradients(), TypeError, "detach"),
     *[(CLEAN.astype(np.longdouble), TypeError, "longdouble")] * (np.dtype(np.longdouble).itemsize > 8),
@@ -176,7 +177,8 @@ def test_what_cannot_be_read_faithfully_is_refused_by_name(name):
 
 @pytest.mark.parametrize("estimator", [KernelDensity, KernelRidge])
 def test_sample_weights_pass_the_gate(estimator):
-    for weights, cause in ((np.ma.masked_greater(VECTOR, 8), "masked"), (LAZY[0], "lazy"), (["1"] * 6, "text")):
+    lazy_rows = [(lazy[0], "lazy") for lazy in LAZY]
+    for weights, cause in ((np.ma.masked_greater(VECTOR, 8), "masked"), (["1"] * 6, "text"), *lazy_rows):
         with pytest.raises(TypeError, match=f"sample_weight.*{cause}"):
             estimator().fit(CLEAN, VECTOR, sample_weight=weights)
 

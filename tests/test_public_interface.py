@@ -9,8 +9,9 @@ import pytest
 
 import hmlp
 import hmlp.blas
-import hmlp.distributed
 import hmlp.estimators
+
+pytest.importorskip("dask")
 
 MODULES = [hmlp, hmlp.blas, hmlp.distributed, hmlp.estimators]
 CONSTANTS = {"opN", "opT", "opC", "add", "mul", "PerformanceWarning"}

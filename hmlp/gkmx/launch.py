@@ -16,8 +16,8 @@ from queue import SimpleQueue
 from typing import Any
 
 import numba
-from threadpoolctl import ThreadpoolController
 
+from hmlp.gkmx.host_threads import openmp_counts_restored
 from hmlp.jit.internals import compiling, threads_have_started
 from hmlp.packing import raw
 from hmlp.packing.compiled import cached
@@ -41,11 +41,10 @@ def layer() -> str:
     """Starts the threads that large calls use, and gives their name."""
     if _may_be_forked or multiprocessing.parent_process() is not None:
         return "pool"
-    # Starting them resets the thread count of an OpenMP that PyTorch may share, and fixes the start method.
-    with compiling(), ThreadpoolController().select(internal_api="openmp").limit():
+    with compiling(), openmp_counts_restored():
         method = multiprocessing.get_start_method(allow_none=True)
         numba.get_num_threads()
-        multiprocessing.set_start_method(method, force=True)
+        multiprocessing.set_start_method(method, force=True)  # Numba has just fixed it, as a side effect.
     return "pool" if numba.threading_layer() == "workqueue" else numba.threading_layer()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numba
-import threadpoolctl
-
-from hmlp.jit.internals import numba_threads
-from hmlp.jit.limits import cpu_limit
+from hmlp.gkmx.host_threads import default_threads
 
 MAX_THREADS = 1024
 
@@ -71,31 +66,6 @@ class Blocking:
                 raise ValueError(f"{block} must be a multiple of {tile}, got {block}={whole} and {tile}={part}")
 
 
-class _ThreadLimit(threadpoolctl.LibController):
-    """Puts hmlp under `threadpoolctl.threadpool_limits`, whichever threads it uses and before they start."""
-
-    user_api, internal_api = "openmp", "hmlp"
-    filename_prefixes = ("libllvmlite", "llvmlite")  # threadpoolctl finds a pool by a library that it has loaded.
-    threads = numba.config.NUMBA_NUM_THREADS
-
-    def get_num_threads(self) -> int:
-        return _ThreadLimit.threads
-
-    def set_num_threads(self, num_threads: int) -> None:
-        _ThreadLimit.threads = max(1, num_threads)
-
-    def get_version(self) -> None:
-        return None
-
-
-threadpoolctl.register(_ThreadLimit)
-
-
-def default_threads() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(numba_threads(), _ThreadLimit.threads, cpu_limit(), (asked.isdecimal() and int(asked)) or MAX_THREADS)
-
-
 class Options(NamedTuple):
     chosen_threads: int | None = None
     blocking: Blocking | None = None
@@ -103,7 +73,7 @@ class Options(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return self.chosen_threads or default_threads()
+        return self.chosen_threads or min(default_threads(), MAX_THREADS)
 
 
 class _Local(threading.local):
