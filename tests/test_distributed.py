@@ -163,6 +163,26 @@ def test_metrics_are_the_same_in_every_block(metric):
     agree("knn", X, Y, 5, metric, rtol=1e-10)
 
 
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_estimates_are_those_of_the_local_functions(metric):
+    x = whole(7, 2, dtype=np.int64)
+    agree("cdist", lazy(x, 2), None, metric, rtol=1e-12)
+    agree("cdist", lazy(x + 2**60, 2), None, metric, rtol=1e-12)
+    agree("cdist", lazy(x[:1], 1), x[:0], metric)
+    with pytest.raises(ValueError, match="column 2 of the points is constant"):
+        distributed.knn(lazy(np.c_[x, [0.1] * 7], 3), metric=metric)[0].compute()
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_float16_result_that_overflows_warns():
+    X = lazy(np.full((2, 384), 20, np.float16), (1, 384))
+    distances = distributed.cdist(X, X, "inner_product"), distributed.knn(X, X, 1, "inner_product")[0]
+    for result in (*distances, distributed.kernel_sum(X, kernel="linear")):
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            assert np.isinf(result.compute()).all()
+
+
 def test_cdist(client):
     X = lazy(random(9, 3).astype(np.float32), (4, 2))
     agree("cdist", X, None, "seuclidean", rtol=1e-5)
@@ -356,6 +376,21 @@ def test_scalar_ops_in_every_place_keep_their_arrays():
     np.testing.assert_array_equal(result.compute(), expected)
 
 
+@pytest.mark.usefixtures("in_process")
+def test_a_scalar_op_keeps_its_defaults_and_another_librarys_array():
+    w = pytest.importorskip("pandas").Series([10.0, 20.0])
+
+    def stepped(v, i, j, step=2.0, *, limit=1.0):
+        while v > limit:
+            v = v - step
+        return v + w[j]
+
+    with pytest.warns(hmlp.PerformanceWarning):
+        result = distributed.gkmm(opN, opN, [[1.0]], lazy(np.array([[4.0, 5.0]]), 1), opkernel=stepped)
+    w[0] = 0.0
+    assert result.compute().tolist() == [[10.0, 21.0]]
+
+
 CALLS = {
     "gkmm": lambda x: distributed.gkmm(opN, opT, x, x, opkernel=lambda v: v + 0.5),
     "gkrm": lambda x: distributed.gkrm(opN, opT, x, x),
@@ -472,7 +507,7 @@ def test_a_task_uses_one_engine_thread(client):
     def threads(content):
         return (np.array([hmlp.gkmx.options.current().threads]),)
 
-    tasks = Tasks("probe", Parcel({}, {}))
+    tasks = Tasks("probe", Parcel({}))
     assert tasks.arrays({(0,): tasks.add(threads)}, [(1,)], [np.dtype(int)])[0].compute() == 1
 
 

@@ -32,7 +32,7 @@ def as_source(x: Any, name: str) -> Source:
     """Checks an argument as the local functions do, without reading a lazy or on-disk array."""
     if isinstance(x, np.memmap) and (mapped := Mapped.of(x, name)):
         # What can be written to may hold other values at the next call, so its keys are never used again.
-        key = mapped.is_read_only and f"memmap-{digest(repr(mapped).encode())}"
+        key = mapped.is_read_only and f"memmap-{digest(repr(vars(mapped)).encode())}"
         x = da.from_array(mapped, "auto", name=key, meta=np.empty(0, x.dtype))
     elif isinstance(getattr(x, "chunks", None), tuple) and hasattr(x, "__array__") and not dask.is_dask_collection(x):
         x = da.from_array(x, "auto", name=False)  # Zarr's arrays and their like.

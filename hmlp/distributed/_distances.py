@@ -12,9 +12,8 @@ from hmlp._distances.matrices import _distances
 from hmlp._distances.neighbors import _as_distances, _check_points, checked_k
 from hmlp._distances.selection import Candidates, Search, _keep_best
 from hmlp._metric import Metric
-from hmlp.distributed._layout import refuse_out
+from hmlp.distributed._layout import Blocks, checked, first_row, refuse_out, traced
 from hmlp.distributed._measure import Call
-from hmlp.distributed._points import Blocks, checked, first_row, traced
 from hmlp.distributed._tasks import Members, Parcel, Tasks
 from hmlp.gkmx.problem import Nearest
 
@@ -33,18 +32,19 @@ def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: Non
            [5., 0.]])
     """
     refuse_out(out)
+    among_itself = Y is None
     X, Y = checked(X, Y)
-    described, ops = traced(metric, X, Y)
-    call = Call(described, params, (X.dtype, Y.dtype), X.shape[1])
-    measure = call.checked(len(X) + len(Y))
-    algebra = described.algebra if ops else None
+    sets = 0 if not (len(X) and len(Y)) else 1 if among_itself else 2  # From which V and VI are estimated.
+    call = Call(traced(metric, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
+    measure = call.checked(sum(map(len, (X, Y)[:sets])))
+    algebra = None if isinstance(call.metric, str) else call.metric.algebra
     dtypes: Any = algebra.dtypes if algebra else (measure.dtype,)
-    blocks, tasks = Blocks(X, Y, sum(dtype.itemsize for dtype in dtypes)), Tasks("cdist", Parcel(call, ops))
-    shared, results = call.shared(tasks, (blocks.X, blocks.Y)), {}
+    blocks, tasks = Blocks(X, Y, sum(dtype.itemsize for dtype in dtypes)), Tasks("cdist", Parcel(call))
+    shared, results = call.shared(tasks, (blocks.X, blocks.Y)[:sets]), {}
     for i, rows in enumerate(blocks.rows):
         for j, columns in enumerate(blocks.columns):
             keys = tasks.block(blocks.X, i, 0), tasks.block(blocks.Y, j, 0)
-            results[i, j] = tasks.add(_tile, *keys, *shared, i=rows.start, j=columns.start)
+            results[i, j] = tasks.add(_tile, *keys, shared, i=rows.start, j=columns.start)
     arrays = tasks.arrays(results, [blocks.X.chunks[0], blocks.Y.chunks[0]], dtypes)
     return arrays if algebra and algebra.is_tuple else arrays[0]
 
@@ -67,20 +67,19 @@ def knn(
     among_itself = Y is None
     X, Y = checked(X, Y)
     k = checked_k(k, len(Y), among_itself)
-    described, ops = traced(metric, X, Y)
-    call = Call(described, params, (X.dtype, Y.dtype), X.shape[1])
+    call = Call(traced(metric, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(Y))
     _check_points(metric, **{name: x for name, x in (("X", X), ("Y", Y)) if isinstance(x, np.ndarray)})
     queries, points = measure.pair(first_row(X), first_row(Y))
     algebra, dtype = Search(measure, points).algebra(queries)
 
-    blocks, tasks = Blocks(X, Y), Tasks("knn", Parcel(call, ops))
+    blocks, tasks = Blocks(X, Y), Tasks("knn", Parcel(call))
     shared, results = call.shared(tasks, (blocks.Y,)), {}
     count = k + among_itself  # A point is dropped from its own list at the end.
     search = partial(tasks.add, _candidates, count=count, rank_dtype=algebra.dtypes[0])
     for i, rows in enumerate(blocks.rows):
         parts = [
-            search(tasks.block(blocks.X, i, 0), tasks.block(blocks.Y, j, 0), *shared, i=rows.start, j=span.start)
+            search(tasks.block(blocks.X, i, 0), tasks.block(blocks.Y, j, 0), shared, i=rows.start, j=span.start)
             for j, span in enumerate(blocks.columns)
         ]
         best = tasks.tree(_least, parts, count=count)
@@ -89,13 +88,14 @@ def knn(
     return distances, indices
 
 
-def _tile(call: Call, x: Any, y: Any, estimate: Members | None, centre: Any, *, i: int, j: int) -> Members:
-    distances = _distances(call.measure(x, y, estimate, centre, i, j), x, y, (len(x), len(y)), None)
+@np.errstate(over="warn")  # Of a float16 result.
+def _tile(call: Call, x: Any, y: Any, shared: Call | None, *, i: int, j: int) -> Members:
+    distances = _distances((shared or call).measure(x, y, i, j), x, y, (len(x), len(y)), None)
     return distances if isinstance(distances, tuple) else (distances,)
 
 
 def _candidates(
-    call: Call, x: Any, y: Any, estimate: Members | None, centre: Any, *, i: int, j: int, count: int, rank_dtype: Any
+    call: Call, x: Any, y: Any, shared: Call | None, *, i: int, j: int, count: int, rank_dtype: Any
 ) -> Members:
     """Each query's nearest points in one block, as ranks, which are less for the nearer, and indices."""
     for name, block, first in (("X", x, i), ("Y", y, j)):
@@ -104,11 +104,10 @@ def _candidates(
         except ValueError:
             row = first + np.isnan(block).any(axis=1).argmax()
             raise ValueError(f"{name} has NaN in row {row}; drop or fill it, or use metric='nan_euclidean'") from None
-    measure = call.measure(x, y, estimate, centre, i, j)
+    measure = (shared or call).measure(x, y, i, j)
     queries, points = measure.pair(x, y)
     search = Search(measure, points)
-    algebra, _ = search.algebra(queries)
-    ranks, indices = search.nearest(queries, min(count, len(y)), None, algebra)[:2]
+    ranks, indices, _ = search.nearest(queries, min(count, len(y)), None, search.algebra(queries)[0])
     if ranks.dtype != rank_dtype:  # An estimated parameter is float64, and rounding makes new ties.
         return _least(call, (ranks.astype(rank_dtype), indices + j), count=count)
     return ranks, indices + j
@@ -122,11 +121,12 @@ def _least(call: Call, *parts: Members, count: int) -> Members:
     return best.values, best.indices
 
 
+@np.errstate(over="warn")
 def _neighbours(call: Call, best: Members, *, k: int, own: range | None, dtype: np.dtype) -> Members:
     ranks, indices = best
     if own is not None:
         order = np.argsort(indices == np.array(own)[:, None], axis=1, kind="stable")[:, :k]
         ranks, indices = np.take_along_axis(ranks, order, 1), np.take_along_axis(indices, order, 1)
-    measure = call.checked(call.dimension + 1)
+    measure = call.checked(0)
     search = Search(measure, measure.points(np.ones((1, call.dimension), call.dtypes[1])))
     return _as_distances(search, ranks.copy(), dtype), indices

@@ -14,8 +14,9 @@ from hmlp._kernels.registry import describe, per_row
 from hmlp._kernels.sums import _scaled_sum, lowered_sums, ratios, sums
 from hmlp._kernels.terms import Kernel
 from hmlp._metric import Metric
+from hmlp._results import rounded
 from hmlp.distributed._arrays import as_source, blocked, stand_in
-from hmlp.distributed._points import Blocks, checked, first_row, traced
+from hmlp.distributed._layout import Blocks, checked, first_row, traced
 from hmlp.distributed._tasks import Members, Parcel, Tasks
 
 
@@ -59,11 +60,10 @@ def kernel_sum(
     along = {name: as_source(value, name) for name, value in given.items() if value is not None}
     for name, value in along.items():
         per_row(stand_in(value), name, stand_in(Y), columns=name == "weights")
-    described, ops = traced(kernel, X, Y)
-    call = _Call(described, params, normalize, exclude_self, ["X", "Y", *along])
+    call = _Call(traced(kernel, X, Y), params, normalize, exclude_self, ["X", "Y", *along])
     _, dtype = _described(call, {n: first_row(x) for n, x in {"X": X, "Y": Y, **along}.items()})
 
-    blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", Parcel(call, ops))
+    blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", Parcel(call))
     beside_y = [blocks.Y] + [blocked(x, [blocks.Y.chunks[0], x.shape[1:]][: x.ndim]) for x in along.values()]
     columns = along["weights"].shape[1:] if "weights" in along else ()
     results = {}
@@ -73,7 +73,7 @@ def kernel_sum(
             keys = [tasks.block(x, *(j, 0)[: x.ndim]) for x in beside_y]
             parts.append(tasks.add(_partial_sums, tasks.block(blocks.X, i, 0), *keys, rows=rows, columns=span))
         total = tasks.tree(_add_scaled if normalize else _add, parts)
-        results[(i, *[0] * len(columns))] = tasks.add(_finish, total, shape=(len(rows), *columns))
+        results[(i, *[0] * len(columns))] = tasks.add(_finish, total, shape=(len(rows), *columns), dtype=dtype)
     return tasks.arrays(results, [blocks.X.chunks[0], *((size,) for size in columns)], [dtype])[0]
 
 
@@ -104,29 +104,26 @@ def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Mem
     if weights is not None and weights.ndim == 1:
         weights = weights[:, None]
     if not call.normalize:
-        return (_widened(sums(kernel, weights, log_weights)),)
+        return (sums(kernel, weights, log_weights),)
 
     totals, offset, peak = lowered_sums(kernel, weights, log_weights)
     peak = np.zeros(len(rows)) if peak is None else np.where(peak == np.finfo(kernel.real).min, -math.inf, peak)
-    return _widened(totals), np.full((len(rows), 1), offset), _widened(peak)[:, None]
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.result_type(array, np.float64))
+    return totals, np.full((len(rows), 1), offset, np.float64), peak[:, None]
 
 
 def _add(call: _Call, *parts: Members) -> Members:
-    return (np.sum([totals for (totals,) in parts], axis=0),)
+    return (np.sum([totals for (totals,) in parts], axis=0, dtype=np.result_type(*parts[0], np.float64)),)
 
 
 def _add_scaled(call: _Call, *parts: Members) -> Members:
     totals, offsets, peaks = map(np.stack, zip(*parts, strict=True))
     offset = np.take_along_axis(offsets, (offsets + peaks).argmax(axis=0)[None], 0)[0]  # The heaviest part's.
     terms = zip(offsets - offset + peaks, totals, strict=True)
-    peak, total = reduce(_scaled_sum, terms, (np.finfo(np.float64).min, 0.0))
+    peak, total = reduce(_scaled_sum, terms, (np.full_like(offset, np.finfo(float).min), np.zeros_like(totals[0])))
     return total, offset, peak
 
 
-def _finish(call: _Call, total: Members, *, shape: tuple[int, ...]) -> Members:
+@np.errstate(over="warn")  # Of a float16 result.
+def _finish(call: _Call, total: Members, *, shape: tuple[int, ...], dtype: np.dtype) -> Members:
     totals = ratios(total[0], "weights" in call.names) if call.normalize else total[0]
-    return (totals.reshape(shape),)
+    return (rounded(totals.reshape(shape), dtype),)

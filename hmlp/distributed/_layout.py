@@ -1,4 +1,4 @@
-"""The blocks of one product, with the batch axes and 1-D operands of `numpy.matmul`."""
+"""The blocks of a product, with the batch axes and 1-D operands of `numpy.matmul`, and those of two point sets."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import dask.array as da
 import numpy as np
 
 from hmlp._arguments import check_product, opN
+from hmlp._distances.problems import TracedMetric, algebra_of
+from hmlp._metric import Metric
+from hmlp._points import point_sets
 from hmlp.distributed._arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
 from hmlp.distributed._tasks import Key, Tasks
 
@@ -91,3 +94,31 @@ class Layout:
 def _matrices(x: Source, transposed: bool, ndim: int) -> Source:
     x = x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
     return x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
+
+
+def checked(X: Any, Y: Any) -> tuple[Source, Source]:
+    """As the local functions check them. `Y=None` gives X twice."""
+    X = as_source(X, "X")
+    Y = X if Y is None else as_source(Y, "Y")
+    point_sets(stand_in(X), stand_in(Y))
+    return X, Y
+
+
+def traced(metric: Any, X: Source, Y: Source) -> str | TracedMetric:
+    """A user's Metric as graphs. A name stays as it is."""
+    return TracedMetric(algebra=algebra_of(metric, X.dtype, Y.dtype)) if isinstance(metric, Metric) else metric
+
+
+def first_row(x: Source) -> np.ndarray:
+    """A stand-in on which parameters can be checked."""
+    return np.ones((1, *x.shape[1:]), x.dtype)
+
+
+class Blocks:
+    """`tile_itemsize` is what each pair's value takes, if those are kept."""
+
+    def __init__(self, X: Source, Y: Source, tile_itemsize: int = 0) -> None:
+        rows, columns, depth = choose_chunks(X, Y, tile_itemsize=tile_itemsize, whole_depth=True)
+        self.X = blocked(X, [rows, depth])
+        self.Y = self.X if Y is X and rows == columns else blocked(Y, [columns, depth])
+        self.rows, self.columns = spans(rows), spans(columns)

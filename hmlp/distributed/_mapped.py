@@ -5,25 +5,21 @@ from __future__ import annotations
 import mmap
 import os
 import platform
-from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 
-@dataclass
 class Mapped:
-    name: str  # Of the argument.
-    path: str
-    is_read_only: bool
-    host: str
-    stamp: tuple[int, int, int]  # The file's size, time and inode. Only `host` numbers inodes this way.
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype
-    ndim: int
+    """`name` is the argument's, and `whole` is the map that `view` is a part of."""
+
+    def __init__(self, name: str, view: np.memmap, whole: Any) -> None:
+        self.name, self.path, self.is_read_only = name, os.path.realpath(whole.filename), whole.mode == "r"
+        self.host, self.stamp = platform.node(), _stamp(self.path)
+        self.offset = whole.offset + view.ctypes.data - whole.ctypes.data
+        self.shape, self.ndim, self.dtype, self.strides = view.shape, view.ndim, view.dtype, view.strides
 
     @classmethod
     def of(cls, view: np.memmap, name: str) -> Mapped | None:
@@ -31,14 +27,11 @@ class Mapped:
         whole: Any = view
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
-        if not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or view.size == 0:
-            return None
-        if not (whole.filename and os.path.isfile(whole.filename)):
+        if not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or view.size == 0 or not whole.filename:
             return None
         whole.flush()
-        path, offset = os.path.realpath(whole.filename), whole.offset + view.ctypes.data - whole.ctypes.data
-        file = (name, path, whole.mode == "r", platform.node(), _stamp(os.stat(path)))
-        return cls(*file, offset, view.shape, view.strides, view.dtype, view.ndim) if _maps(whole, path) else None
+        mapped = cls(name, view, whole)
+        return mapped if mapped.stamp and _maps(whole, mapped.path) else None
 
     def __getitem__(self, index: Any) -> np.ndarray:
         self._check()
@@ -48,16 +41,17 @@ class Mapped:
         return block
 
     def _check(self) -> None:
-        known = 3 if platform.node() == self.host else 2
-        if not os.path.isfile(self.path) or _stamp(os.stat(self.path))[:known] != self.stamp[:known]:
+        known = 3 if platform.node() == self.host else 2  # Another host numbers its inodes in its own way.
+        if _stamp(self.path)[:known] != self.stamp[:known]:
             raise OSError(
                 f"{self.name} maps {self.path}, which is missing or has changed since the call; leave the file "
                 f"as it is, where every worker sees it, or pass numpy.array({self.name})"
             )
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+def _stamp(path: str) -> tuple[int, ...]:
+    """The file's size, time and inode; nothing if there is no file."""
+    return attrgetter("st_size", "st_mtime_ns", "st_ino")(os.stat(path)) if os.path.isfile(path) else ()
 
 
 def _maps(whole: np.memmap, path: str) -> bool:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from hmlp._distances import embeddings
+from hmlp._distances import estimates
 from hmlp._distances.measure import Measure
 from hmlp._distances.metrics import METRICS, mahalanobis, seuclidean
-from hmlp._distances.problems import _CENTRE_SAMPLE, TracedMetric, sample
-from hmlp.distributed._tasks import Key, Members, Tasks
+from hmlp._distances.problems import _CENTRE_SAMPLE, TracedMetric, central_point, sample
+from hmlp._wide import displacements, is_wide
+from hmlp.distributed._tasks import Key, Tasks
 
 
 class Call(NamedTuple):
@@ -20,6 +21,7 @@ class Call(NamedTuple):
     params: dict[str, Any]
     dtypes: tuple[np.dtype, np.dtype]  # Of X and Y.
     dimension: int
+    centre: np.ndarray | None = None  # A sample of Y, from which every block takes the same origin.
 
     @property
     def _definition(self) -> Any:
@@ -33,38 +35,37 @@ class Call(NamedTuple):
 
     def checked(self, count: int) -> Measure:
         """Checks the parameters for a population of `count` points, without any of them."""
-        if self.estimated == "VI" and count <= self.dimension:
-            raise ValueError(f"VI cannot be estimated from {count} points with {self.dimension} coordinates; pass it")
-        ones = np.ones(self.dimension, bool)  # Bools do not widen the result.
+        if self.estimated and count:
+            estimates.check_count(count, self.dimension, self.estimated)
         x, y = (np.ones((1, self.dimension), dtype) for dtype in self.dtypes)
-        return self.measure(x, y, (np.diag(ones) if self.estimated == "VI" else ones,), None)
+        return self.measure(x, y)
 
-    def measure(
-        self, x: np.ndarray, y: np.ndarray, estimate: Members | None, centre: Any, i: int = 0, j: int = 0
-    ) -> Measure:
+    def measure(self, x: np.ndarray, y: np.ndarray, i: int = 0, j: int = 0) -> Measure:
         """For the blocks that start at row i of X and row j of Y."""
         metric = self.metric.at(i, j) if isinstance(self.metric, TracedMetric) else self.metric
-        params = self.params | ({self.estimated: estimate[0]} if self.estimated and estimate else {})
-        return Measure(metric, params, x, y, (y if centre is None else centre,))
+        params = dict(self.params)
+        if self.estimated:  # Until there is an estimate, bools stand in for it, since they do not widen the result.
+            ones = np.ones(self.dimension, bool)
+            params[self.estimated] = np.diag(ones) if self.estimated == "VI" else ones
+        return Measure(metric, params, x, y, (y if self.centre is None else self.centre,))
 
-    def shared(self, tasks: Tasks, population: Sequence[da.Array]) -> tuple[Key | None, Key | None]:
-        """The keys of `estimate` and `centre` for `measure`. Y is the last of the population."""
-        estimate = centre = None
-        if self.estimated:
-            moments = [tasks.add(_moments, tasks.block(x, i, 0)) for x in population for i in range(x.numblocks[0])]
-            estimate = tasks.add(_estimate, tasks.tree(_pooled, moments))
-        if self._definition is mahalanobis:  # Equal points must be whitened about one origin to stay equal.
-            centre = tasks.block(sample(population[-1], _CENTRE_SAMPLE).rechunk(-1), 0, 0)
-        return estimate, centre
+    def shared(self, tasks: Tasks, population: Sequence[da.Array]) -> Key | None:
+        """The key of this call with what it needs from all the points, if anything. Y is the last of them."""
+        if not (population and (self.estimated or self._definition is mahalanobis)):
+            return None
+        centre = tasks.block(sample(population[-1], _CENTRE_SAMPLE).rechunk(-1), 0, 0)
+        blocks = [tasks.block(x, i, 0) for x in population for i in range(x.numblocks[0]) if self.estimated]
+        moments = tasks.tree(_pooled, [tasks.add(_moments, x, centre) for x in blocks]) if blocks else None
+        return tasks.add(_completed, centre, moments)
 
 
-def _moments(call: Call, points: np.ndarray) -> tuple[Any, ...]:
-    """The points' count, their mean, and the sums of the squares (for VI, the products) of their deviations."""
-    is_full = call.estimated == "VI"
-    count, mean = len(points), points.sum(axis=0, dtype=np.float64) / max(1, len(points))
-    if count < 2:
-        return count, mean, np.zeros((call.dimension,) * (1 + is_full))
-    return count, mean, (count - 1) * (embeddings.covariance if is_full else embeddings.variances)((points,))
+def _moments(call: Call, points: np.ndarray, centre: np.ndarray) -> tuple[Any, ...]:
+    """The points' count, their mean less the origin, and the sums of their deviations' squares or, for VI, products."""
+    origin, count, is_full = central_point(centre, np.dtype(float)), len(points), call.estimated == "VI"
+    moved = (displacements(points, origin) if is_wide(points) else points - origin,)
+    mean = estimates.mean(moved) if count else np.zeros(call.dimension)
+    spread = (estimates.covariance if is_full else estimates.variances)(moved) if count > 1 else 0.0
+    return count, mean, (count - 1) * spread
 
 
 def _pooled(call: Call, first: tuple[Any, ...], *others: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -76,14 +77,13 @@ def _pooled(call: Call, first: tuple[Any, ...], *others: tuple[Any, ...]) -> tup
     return count, mean, scatter
 
 
-def _estimate(call: Call, moments: tuple[Any, ...]) -> Members:
-    count, _, scatter = moments
-    spread = scatter / np.float64(count - 1)
-    if not np.isfinite(spread).all():
-        raise ValueError(f"{call.estimated} cannot be estimated, because the points' spread is not finite; pass it")
-    if call.estimated == "V":
-        return (spread,)
-    try:
-        return (np.linalg.inv(spread),)
-    except np.linalg.LinAlgError:
-        raise np.linalg.LinAlgError("VI cannot be estimated, because the covariance is singular; pass it") from None
+def _completed(call: Call, centre: np.ndarray, moments: tuple[Any, ...] | None) -> Call:
+    params = dict(call.params)
+    if moments is not None:
+        count, mean, scatter = moments
+        spread, mean = scatter / (count - 1), mean + central_point(centre, np.dtype(float))
+        if call.estimated == "V":
+            params["V"] = estimates.checked_variances(spread, count, "V")
+        else:
+            params["VI"] = estimates.inverse_covariance(spread, count, mean, call.dtypes)
+    return call._replace(params=params, centre=centre)

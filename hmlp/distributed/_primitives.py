@@ -103,7 +103,7 @@ def _products(
         kinds = tuple((x.dtype, x.ndim) for x in pair)
         if kinds not in described:
             template = _template(trans_a, trans_b, kinds, ops, dtype, strassen)
-            described[kinds] = template.algebra, Parcel(template, ops)
+            described[kinds] = template.algebra, Parcel(template)
         algebra, parcel = described[kinds]
         itemsize = max(sum(v.itemsize for v in algebra.fold.init), sum(t.itemsize for t in algebra.dtypes))
         layout = Layout(trans_a, trans_b, *pair, itemsize, algebra.reduce is not None)

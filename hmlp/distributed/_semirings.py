@@ -36,7 +36,7 @@ def matmul(A: Any, B: Any, semiring: str = "plus_times", *, out: None = None, re
         nothing = hmlp.matmul(np.empty((0, 0), pair[0].dtype), np.empty((0, 0), pair[1].dtype), **options)  # type: ignore[arg-type]
         dtypes = [member.dtype for member in (nothing if return_arg else (nothing,))]
         layout = Layout(hmlp.opN, hmlp.opN, *pair, sum(dtype.itemsize for dtype in dtypes))
-        tasks, blocks = Tasks("matmul", Parcel(options, {})), {}
+        tasks, blocks = Tasks("matmul", Parcel(options)), {}
         for row in layout.rows():
             for tile in row:
                 parts = [tasks.add(_multiply, a, b, p=p) for a, b, p in layout.factors(tasks, tile)]
@@ -48,10 +48,7 @@ def matmul(A: Any, B: Any, semiring: str = "plus_times", *, out: None = None, re
 
 def _multiply(options: dict[str, Any], a: Any, b: Any, *, p: int) -> Members:
     result = hmlp.matmul(a, b.mT, **options)
-    if not options["return_arg"]:
-        return (result,)
-    values, args = result
-    return values, np.where(args < 0, args, args + p)
+    return (result[0], np.where(result[1] < 0, -1, result[1] + p)) if options["return_arg"] else (result,)
 
 
 def _merge(options: dict[str, Any], *parts: Members) -> Members:

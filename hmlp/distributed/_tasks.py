@@ -24,13 +24,10 @@ _OPENING = threading.Lock()  # One thread unpickles a parcel and compiles its sc
 
 
 class Parcel:
-    """What all the tasks of a call need. It is one key of the graph, so it travels once to each worker.
+    """What all the tasks of a call need, pickled at once. As one key of the graph, it travels once to each worker."""
 
-    It is pickled at once, with the values that its ops now have. `originals` has the user's callables by name.
-    """
-
-    def __init__(self, content: Any, originals: Mapping[str, Any]) -> None:
-        self.payload = pickling.dumps(content, originals)
+    def __init__(self, content: Any) -> None:
+        self.payload = pickling.dumps(content)
 
     @cached_property
     def content(self) -> Any:

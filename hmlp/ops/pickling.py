@@ -6,7 +6,6 @@ import hashlib
 import io
 import pickle
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle  # Comes with Dask, the one user of this module.
@@ -19,32 +18,24 @@ from hmlp.ops.scalar import frozen
 _SENT_CLASSES: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()  # By their digests.
 
 
-def dumps(content: Any, originals: Mapping[str, Any]) -> bytes:
-    """A pickle of something that holds `Op`s, with their values as they are now.
-
-    `originals` has the callables that were traced, as "op1", "op2" and so on. Only those that run as
-    scalar code are used.
-    """
+def dumps(content: Any) -> bytes:
+    """A pickle of something that holds `Op`s, with their values as they are now."""
     stream = io.BytesIO()
     try:
-        _Pickler(stream, originals).dump(content)
+        _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(content)
     except (pickle.PicklingError, TypeError, ValueError) as error:
         raise TypeError(f"an op reads something that cannot be sent to a worker: {error}") from error
     return stream.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, originals: Mapping[str, Any]) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self._originals = originals
-
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Graph):  # Its hash is valid only in this process.
             return Graph, (obj.nodes, obj.results, obj.faults)
         if isinstance(obj, np.dtype) and obj.kind in "biufc":  # NumPy's own pickle gives a copy of the dtype.
             return np.dtype, (obj.str,)
         if isinstance(obj, Op) and any(isinstance(value, Native) for value in obj.values):
-            sources = frozen.sources(obj, self._originals)
+            sources = frozen.sources(obj)
             values: list[Any] = list(obj.values)
             errors: list[Any] = list(obj.errors)
             for at, error_at in sources:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from hmlp._gate import by_position
 from hmlp.ops import code
 from hmlp.ops.graph import Native, Op
 from hmlp.ops.limits import MAX_TUPLE
@@ -34,18 +35,15 @@ class Source(NamedTuple):
     arguments: Arguments
 
 
-def sources(op: Op, originals: Mapping[str, Any]) -> dict[tuple[int, int], Source]:
-    """The source of each `Native`, by its position in `op.values` and that of its error in `op.errors`.
-
-    `originals` has the callables that were traced, as "op1", "op2" and so on.
-    """
+def sources(op: Op) -> dict[tuple[int, int], Source]:
+    """The source of each `Native`, by its position in `op.values` and that of its error in `op.errors`."""
     found = {}
     for error_at, error in enumerate(op.errors):
         if isinstance(error, functools.partial) and error.func is route._failure:
-            _, name, arguments, memory = error.args
+            original, name, arguments, memory = error.args
             for at, value in enumerate(op.values):
                 if isinstance(value, Native) and value.context == memory.ctypes.data:
-                    frozen = _Freezer(value.owner[0].captures, originals[name]).root
+                    frozen = _Freezer(value.owner[0].captures, original).root
                     found[at, error_at] = Source(frozen, name, arguments)
     return found
 
@@ -96,6 +94,9 @@ class _Freezer:
             return self._copies[id(value)][1]
         if (data := as_data(value)) is not None:
             return value if type(value) in (tuple, list) else data
+        for (read, _), array in self._reads.get(id(value), {}).items():
+            if read is by_position:  # Another library's array, which goes as NumPy's if it is only indexed.
+                return array if all(how is by_position for how, _ in self._reads[id(value)]) else value
         if is_constant(value) and not self._is_namespace(value):
             return value
         if type(value) is FunctionType:
@@ -138,8 +139,7 @@ class _Freezer:
         for name, member in self._members(function, cell, cells, depth).items():
             cells[name].cell_contents = member
         for name, member in self._members(function, getattr, (), depth).items():
-            if name not in ("__defaults__", "__kwdefaults__"):
-                setattr(copy, name, member)
+            setattr(copy, name, member)
         copy.__defaults__ = tuple(self._frozen(each, depth) for each in function.__defaults__ or ())
         copy.__kwdefaults__ = {
             name: self._frozen(each, depth) for name, each in (function.__kwdefaults__ or {}).items()
