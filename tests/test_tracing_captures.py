@@ -65,7 +65,9 @@ def questions():
     p, f, settings, mode, cls = Plain(), math.exp, Settings(), Mode.FAST, np.float32
     table, items, known = {"g": 2, math.exp: 3}, [2.0, 5.0], {math.exp, helper, p}
     ordered, space = collections.OrderedDict(f=math.exp), types.SimpleNamespace(g=2)
+    w, pair = np.arange(3.0), (2.0, 5.0)
     return [
+        lambda: hasattr(w, "__module__") + len(repr(w) + w.__class__.__name__) + (pair.__len__ == pair.__len__),
         lambda: vars(p).get("g", 1),
         lambda: vars(space)["g"] + len(p.__dict__) + len(dir(p)),
         lambda: callable(p) + 2 * callable(math) + 4 * callable(p.method) + 8 * callable(table),
@@ -271,6 +273,14 @@ def test_labels_are_never_taken_for_positions(first):
     for w in (shuffled, frame):
         with pytest.raises(TypeError, match="by label.*to_numpy"):
             finish(lambda v, i, j, w=w: first(v) * w[j])
+
+
+@scalar_route
+def test_dask_sends_a_scalar_op_with_its_series():
+    pytest.importorskip("dask.array")
+    w = pd.Series([1.0, 2.0])
+    lazy = hmlp.distributed.gkmm("N", "T", ONE, ONE, opkernel=lambda v, i, j: halved(v) * w[j] + w.values[i])
+    assert lazy.compute().tolist() == [[2, 3], [3, 4]]
 
 
 def test_a_captured_array_is_refused_as_an_operand_is():

@@ -167,6 +167,7 @@ def captures():
         lambda v, i, j: v * pair.w[j] * pair.scale,
         lambda v, i, j: v * table["w"][0][j],
         lambda v, i, j: v * numbers[j],
+        lambda v, i, j: v * sum(map(w.__getitem__, [j])),
         lambda v, i, j: v * swapped[j],
         lambda v, i, j: v * half[j],
         lambda v, i, j: jitted(v, j),

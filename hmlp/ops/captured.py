@@ -10,12 +10,22 @@ import numpy as np
 from hmlp.ops import kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE
+from hmlp.ops.mirror import Mirror
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 
 
+def _attribute(plain: Any, indexable: Any, name: str) -> Any:
+    """The attribute as the plain array or tuple has it, except that `__getitem__` takes symbols."""
+    found = getattr(plain, name)
+    return Mirror({}).proxy(found, lambda key: indexable[key]) if name == "__getitem__" else found
+
+
 class HostArray(np.ndarray):
-    # A read-only view. What is computed from it, such as `w.T` or `2 * w`, can be indexed too.
-    __slots__, __doc__ = (), np.empty(0).__doc__
+    """A read-only view. What is computed from it, such as `w.T` or `2 * w`, can be indexed too."""
+
+    def __getattribute__(self, name: str) -> Any:
+        is_telling = name.startswith("__") and not name.startswith("__array")
+        return _attribute(np.asarray(self), self, name) if is_telling else super().__getattribute__(name)
 
     def __getitem__(self, key: Any) -> Any:
         r = recorder_of(*key) if type(key) is tuple else recorder_of(key)
@@ -156,11 +166,8 @@ def _member(sequence: Any, at: Value) -> Any:
 
 
 class Tuple(tuple):
-    __slots__ = ()
-
     def __getattribute__(self, name: str) -> Any:
-        found = getattr((), name)
-        return super().__getattribute__(name) if callable(found) and name != "__class__" else found
+        return _attribute(super().__getattribute__("__dict__").setdefault("plain", self[:]), self, name)
 
     def __getitem__(self, at: Any) -> Any:
         return _member(self, at) if isinstance(at, Value) else tuple.__getitem__(self, at)

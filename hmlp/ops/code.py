@@ -56,8 +56,14 @@ def facts(code: CodeType) -> Facts:
         bool(names("PUSH_EXC_INFO")),
         bool(names("STORE_GLOBAL") or {*names("STORE_DEREF")} & {*code.co_freevars}),
         any(right.opname != "LOAD_CONST" for _, right in tests),
-        any(_is_unsafe(left, right, reaches_class) for left, right in tests) or bool({"is_", "is_not"} & mentioned),
+        any(_is_unsafe(left, right, reaches_class) or _may_be_tuple(right, mentioned) for left, right in tests)
+        or bool({"is_", "is_not"} & mentioned),
     )
+
+
+def _may_be_tuple(right: dis.Instruction, mentioned: set[str]) -> bool:
+    """`tuple(t) is t`, but not for the stand-in of t."""
+    return "tuple" in mentioned and right.opname != "LOAD_CONST" and right.argval != "tuple"
 
 
 def _is_unsafe(left: dis.Instruction, right: dis.Instruction, reaches_class: bool) -> bool:

@@ -263,7 +263,7 @@ class Tracing(Mirror):
         return whole if whole.ndim else whole[()]
 
     def members(self, members: list[Any]) -> Any:
-        return captured.Tuple(members)
+        return captured.Tuple(members) if members else ()
 
     def indexable(self, value: Any, name: str, args: Sequence[Any]) -> Any:
         key = args[0] if args and type(args[0]) is tuple else args[:1]

@@ -70,6 +70,15 @@ class _Record:
         return self.__members__["__call__"](*args, **keywords)
 
 
+class _ArrayRecord(_Record):
+    """Of another library's array that the op indexes."""
+
+    __held__: Any
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self.__held__
+
+
 class _NamedTuple(tuple):
     """Takes its fields as attributes."""
 
@@ -150,7 +159,9 @@ class _Freezer:
         if isinstance(value, tuple | list) and len(value) <= MAX_TUPLE:
             copy = self._keep(value, _NamedTuple(self._frozen(each, depth) for each in value))
         else:
-            copy = self._keep(value, _Record())
+            arrays = self._members(value, by_position, (), depth)
+            copy = self._keep(value, _ArrayRecord() if arrays else _Record())
+            copy.__held__ = next(iter(arrays.values()), None)
             copy.__items__ = self._members(value, operator.getitem, (), depth)
         copy.__members__ = self._members(value, getattr, self._attributes, depth)
         vars(copy).update(copy.__members__)
