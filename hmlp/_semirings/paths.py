@@ -99,7 +99,8 @@ def _looks_zero_filled(W: Any) -> bool:
     """Whether a dense matrix seems to mark its missing edges with 0, as SciPy's do."""
     if is_sparse(W) or W.dtype.kind == "b" or W.max(initial=0) == np.inf:
         return False
-    return np.count_nonzero(W) - np.count_nonzero(W.diagonal()) < W.size - len(W)
+    is_zero = W == 0  # Counting in W itself would crash NumPy where its strides are gigabytes.
+    return np.count_nonzero(is_zero) > np.count_nonzero(is_zero.diagonal())
 
 
 def _stored_edges(W: Any) -> tuple[np.ndarray, np.ndarray]:
