@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.harness import machine, measure
-from hmlp.gkmx.options import current
+from hmlp.gkmx.settings import current
 
 FOLDER = Path(__file__).parent
 

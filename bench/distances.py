@@ -14,7 +14,7 @@ from scipy.spatial import distance
 
 import hmlp
 from bench.harness import Peer, Quantity, Race, Rows, close, peak_megabytes
-from hmlp.microkernels.cpu import host
+from hmlp.jit.cpu import host
 
 N, DIMENSION = 2000, 200
 QUERIES, POINTS, K = 5000, 50_000, 10

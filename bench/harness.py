@@ -35,7 +35,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import hmlp
 from bench.peak import peak
-from hmlp.microkernels.cpu import host
+from hmlp.jit.cpu import host
 
 Comparison = Callable[[Any, Any], Any]  # Takes our result and a peer's. Raises, or gives False, if they differ.
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.microkernels.cpu import host
-from hmlp.microkernels.ir import I64, POINTER, Function, Value, Variable
-from hmlp.microkernels.jit import Compiled
+from hmlp.jit.compiler import Compiled
+from hmlp.jit.cpu import host
+from hmlp.jit.ir import I64, POINTER, Function, Value, Variable
 
 CHAINS = 12  # Independent accumulators: more than latency times issue width, and few enough not to spill.
 UNROLL = 4
@@ -105,7 +105,7 @@ def peak(mix: str, dtype: Any, threads: int) -> float:
 
 
 if __name__ == "__main__":
-    from hmlp.gkmx.options import current
+    from hmlp.gkmx.settings import current
 
     for name in MIXES:
         integer = {"mul+add": ["int32"], "and+or": ["uint8"], "xor+popcount+add": ["uint64"]}.get(name)

@@ -3,18 +3,18 @@
 import importlib as _importlib
 import typing as _typing
 
-from hmlp._distances.matrices import cdist, pdist
-from hmlp._distances.neighbors import Neighbors, knn, radius_neighbors
-from hmlp._kernels.functions import kernel_logsumexp, kernel_matrix, kernel_sum
-from hmlp._metric import Metric
-from hmlp._primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
-from hmlp._reference import gkmm_ref, gkrm_ref
-from hmlp._semirings import matmul, shortest_paths
-from hmlp.gkmx.options import Blocking, options
+from hmlp.distances.matrices import cdist, pdist
+from hmlp.gkmx.settings import Blocking, options
+from hmlp.kernels.functions import kernel_logsumexp, kernel_matrix, kernel_sum
+from hmlp.neighbors.functions import Neighbors, knn, radius_neighbors
 from hmlp.ops.errors import PerformanceWarning
+from hmlp.pairs.metric import Metric
+from hmlp.products.primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
+from hmlp.reference import gkmm_ref, gkrm_ref
+from hmlp.semirings import matmul, shortest_paths
 
 if _typing.TYPE_CHECKING:
-    from hmlp._kernels.linear_operator import KernelOperator
+    from hmlp.kernels.linear_operator import KernelOperator
 
 __all__ = [
     "Blocking",
@@ -48,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> _typing.Any:
     """Imports on demand the parts that need SciPy, scikit-learn or Dask."""
     if name == "KernelOperator":
-        return _importlib.import_module("hmlp._kernels.linear_operator").KernelOperator
+        return _importlib.import_module("hmlp.kernels.linear_operator").KernelOperator
     if name in ("blas", "distributed", "estimators"):
         return _importlib.import_module(f"hmlp.{name}")
     raise AttributeError(f"module 'hmlp' has no attribute {name!r}")

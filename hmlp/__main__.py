@@ -10,11 +10,11 @@ from importlib.metadata import distributions
 import numpy as np
 
 import hmlp
-from hmlp._tune import CLASSES, tune
 from hmlp.gkmx import launch, profile
-from hmlp.gkmx.options import current
+from hmlp.gkmx.settings import current
+from hmlp.jit.cpu import host
 from hmlp.jit.disk import cache_folder
-from hmlp.microkernels.cpu import host
+from hmlp.tuner import CLASSES, tune
 
 __all__: list[str] = []
 

@@ -27,7 +27,7 @@ def as_if_large():
             patch.setattr(choice, "SHAPED_WORK", 1)
             patch.setattr(plan, "PART_LENGTH", 8)
             patch.setattr(plan, "TILES_BYTES", 1)
-            patch.setattr(engine, "_jobs", {})
+            patch.setattr(engine, "_runners", {})
             yield
 
     return patched

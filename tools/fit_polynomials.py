@@ -1,6 +1,6 @@
 """Derives the coefficients of the vector elementary functions. Needs mpmath.
 
-python tools/fit_polynomials.py > hmlp/microkernels/polynomials.py
+python tools/fit_polynomials.py > hmlp/microkernels/math/polynomials.py
 """
 
 from __future__ import annotations

@@ -1,6 +1,1 @@
-"""Runs a `Problem` on an NVIDIA GPU. Importing this package does not import CuPy."""
-
-from hmlp.cuda.device import adopt
-from hmlp.cuda.launch import run
-
-__all__ = ["adopt", "run"]
+"""The GPU back end: runs a `Problem` on an NVIDIA GPU. Importing this package does not import CuPy."""

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp.cuda import lower, rewrite
-from hmlp.cuda.source import Access, Kernel
+from hmlp.cuda import lower
+from hmlp.cuda.source import Access, Specialization
 from hmlp.cuda.tiling import Limits, Tiling, Work, choose
-from hmlp.gkmx.problem import Array, Problem, Reduce, Store, Weigh
-from hmlp.ops.graph import Op
+from hmlp.gate.arrays import Array
+from hmlp.microkernels.memory import computed_as
+from hmlp.ops import rewrite
+from hmlp.ops.compose import weighted_sums
+from hmlp.ops.graph import Algebra, Op
+from hmlp.problem.problem import Operand, Problem
+from hmlp.problem.sinks import Reduce, Store, Weigh
 
 _WIDEST_LOAD = 16  # Bytes.
 _SHALLOW = 4  # Up to this depth a loop would cost as much as its terms, so each depth gets its own kernel.
@@ -20,31 +25,46 @@ _SUMS = 8  # Right-hand sides in one launch. The registers for more would come o
 _FOR_EACH_OUTPUT = ("step", "step", "finish", "step_c")  # The interior and the edge each have the step.
 
 
-class Plan(NamedTuple):
-    kernel: Kernel
+class Launch(NamedTuple):
+    kernel: Specialization
     tiling: Tiling
     work: Work
     ops: tuple[Op, ...]  # Those of `kernel.graphs`, with their values.
     arrays: tuple[Array, ...]  # a, b, out and start, each as (batch axes..., rows, columns).
 
 
-def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> Iterator[Plan]:
-    """The launches that together solve the problem."""
-    sink = problem.sink
-    if isinstance(sink, Weigh):
-        for first in range(0, sink.out.shape[1], _SUMS):
-            weights = sink.weights[:, first : first + _SUMS]
-            algebra = problem.algebra._replace(reduce=rewrite.weighted_sums(weights))
-            columns = Reduce(tuple(sink.out[:, first + r] for r in range(weights.shape[1])))
-            yield from plans(problem._replace(algebra=algebra, sink=columns), limits, address)
-        return
-    if isinstance(sink, Reduce) and sink.start is None:
-        outs = tuple(out[..., None] for out in sink.out)
-    elif isinstance(sink, Store) and sink.band is None and not sink.condensed:
-        outs = sink.out
-    else:
+def launches(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> Iterator[Launch]:
+    """Those that together solve the problem."""
+    if type(problem.sink) not in _SINKS or problem.is_restricted:
         raise TypeError("this function does not run on a GPU; copy its arguments to the host with .get()")
+    problem = problem._replace(a=_gathered(problem.a), b=_gathered(problem.b))
+    for algebra, outs in _SINKS[type(problem.sink)](problem.algebra, problem.sink):
+        yield from _launch(problem._replace(algebra=algebra), outs, limits, address)
 
+
+def _weighted(algebra: Algebra, sink: Weigh) -> Iterator[tuple[Algebra, Sequence[Array]]]:
+    for first in range(0, sink.out.shape[1], _SUMS):
+        weights = sink.weights[:, first : first + _SUMS]
+        columns = [sink.out[:, first + r, None] for r in range(weights.shape[1])]
+        yield algebra._replace(reduce=weighted_sums(weights)), columns
+
+
+# The template stores or reduces. For each sink that runs here: those algebras, and the arrays that they write.
+_SINKS: dict[type, Callable[[Algebra, Any], Iterable[tuple[Algebra, Sequence[Array]]]]] = {
+    Store: lambda algebra, sink: [(algebra, sink.out)],
+    Reduce: lambda algebra, sink: [(algebra, [out[..., None] for out in sink.out])],
+    Weigh: _weighted,
+}
+
+
+def _gathered(operand: Operand) -> Operand:
+    arrays = tuple(array[..., picks, :] for array, picks in zip(operand.arrays, operand.picks, strict=False))
+    return Operand(arrays or operand.arrays, operand.prepare)
+
+
+def _launch(
+    problem: Problem, outs: Sequence[Array], limits: Limits, address: Callable[[Array], int]
+) -> Iterator[Launch]:
     ops, late_start = _ops(problem)
     work = _work(problem, ops)
     if outs[0].size == 0:
@@ -56,7 +76,7 @@ def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> 
 
     staged = (tiling.block_m, tiling.block_n, tiling.step) if tiling.stages else (1, 1, 1)
     group = min(tiling.tile_n, 2 if work.element_bytes[1] > 4 else 4)  # A thread's adjacent columns.
-    kernel = Kernel(
+    kernel = Specialization(
         graphs=tuple((name, op.graph) for name, op in ops.items()),
         a=access(problem.a.arrays, staged[0], staged[2]),
         b=access(problem.b.arrays, staged[1], staged[2]),
@@ -68,19 +88,19 @@ def plans(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> 
         late_start=late_start,
     )
     arrays = (*problem.a.arrays, *problem.b.arrays, *outs, *(problem.start or ()))
-    yield Plan(kernel, tiling, work, tuple(ops.values()), arrays)
+    yield Launch(kernel, tiling, work, tuple(ops.values()), arrays)
 
 
 def _ops(problem: Problem) -> tuple[dict[str, Op], bool]:
     """The ops by their names in the template, and whether the initial value must enter last."""
     fold, reduce = problem.algebra.fold, problem.algebra.reduce
-    quick = rewrite.single_instruction(fold)
+    quick = rewrite.with_fmin(fold) if fold.step.graph.dtypes == (np.float32,) else None  # One instruction there.
     ops = {
-        "prepare_a": problem.a.prepare or rewrite.unchanged(problem.a.arrays[0].dtype),
-        "prepare_b": problem.b.prepare or rewrite.unchanged(problem.b.arrays[0].dtype),
+        "prepare_a": problem.a.prepare or rewrite.identity("x", (computed_as(problem.a.arrays[0].dtype),)),
+        "prepare_b": problem.b.prepare or rewrite.identity("x", (computed_as(problem.b.arrays[0].dtype),)),
         "init_v": rewrite.constants(fold.init),
         "step": quick or fold.step,
-        "finish": problem.algebra.finish,
+        "finish": rewrite.reindexed(problem.algebra.finish, {"batch": problem.first_batch}),
     }
     if fold.merge is not None and fold.identity is not None:
         ops |= {"identity_v": rewrite.constants(fold.identity), "merge_v": fold.merge}
@@ -89,10 +109,9 @@ def _ops(problem: Problem) -> tuple[dict[str, Op], bool]:
         # A float32 minimum that propagates NaN is one instruction here, so not every shortcut is shorter.
         if lower.cost(shortcut.step.graph) < lower.cost(ops["step"].graph):
             ops |= {"shortcut": shortcut.step, "hazard": shortcut.hazard}
-    if isinstance(problem.sink, Reduce) and reduce is not None:
+    if reduce is not None:
         ops |= {"init_c": rewrite.constants(reduce.init), "step_c": reduce.step}
-        if reduce.merge is not None and reduce.identity is not None:
-            merge = rewrite.widened(reduce.merge) if reduce.known == "add" else reduce.merge
+        if reduce.identity is not None and (merge := rewrite.total_of(reduce)):
             ops |= {"identity_c": rewrite.constants(reduce.identity), "merge_c": merge}
     for op in ops.values():
         for node in op.graph.nodes:

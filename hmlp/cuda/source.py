@@ -47,7 +47,7 @@ class Access(NamedTuple):
     along_columns: bool = True  # Whether those, and neighbouring threads, go along the last axis.
 
 
-class Kernel(NamedTuple):
+class Specialization(NamedTuple):
     """All that the source depends on."""
 
     graphs: tuple[tuple[str, Graph], ...]  # By their names in the template, in the order of their values.
@@ -61,14 +61,14 @@ class Kernel(NamedTuple):
     late_start: bool  # Whether the fold runs from its identity, and the initial value is merged in after.
 
 
-def generate(kernel: Kernel) -> str:
+def generate(kernel: Specialization) -> str:
     """CUDA C++ that defines `product`, and `partial` and `conclude` where the work may be split."""
     folder = files("hmlp.cuda")
     template = "\n".join((folder / f"{name}.cuh").read_text() for name in ("scalars", "operands", "kernel"))
     return template.replace("// @constants", _constants(kernel)).replace("// @ops", _ops(kernel))
 
 
-def _constants(kernel: Kernel) -> str:
+def _constants(kernel: Specialization) -> str:
     graphs, tiling = dict(kernel.graphs), kernel.tiling
     counts = [len(access.dtypes) if access else 0 for access in (kernel.a, kernel.b, kernel.out, kernel.start)]
     loop = tiling.tile_m * tiling.tile_n * max(1, lower.cost(graphs.get("shortcut", graphs["step"])))
@@ -98,7 +98,7 @@ def _constants(kernel: Kernel) -> str:
     return "\n".join(lines + [f"#define {name} {value:d}" for name, value in switches.items()])
 
 
-def _ops(kernel: Kernel) -> str:
+def _ops(kernel: Specialization) -> str:
     graphs = dict(kernel.graphs)
     tuples = {
         "RawA": kernel.a.dtypes,

@@ -5,9 +5,9 @@ try:
 except ImportError as error:
     raise ImportError("hmlp.distributed needs Dask; install hmlp with its extra, as hmlp[dask]") from error
 
-from hmlp.distributed._distances import cdist, knn
-from hmlp.distributed._kernels import kernel_sum
-from hmlp.distributed._primitives import gkmm, gkrm
-from hmlp.distributed._semirings import matmul
+from hmlp.distributed.distances import cdist, knn
+from hmlp.distributed.kernels import kernel_sum
+from hmlp.distributed.primitives import gkmm, gkrm
+from hmlp.distributed.semirings import matmul
 
 __all__ = ["cdist", "gkmm", "gkrm", "kernel_sum", "knn", "matmul"]

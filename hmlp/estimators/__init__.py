@@ -7,8 +7,8 @@ except ModuleNotFoundError as error:
         "hmlp.estimators needs scikit-learn; install hmlp with its extra, hmlp[sklearn]", name=error.name
     ) from error
 
-from hmlp.estimators._density import KernelDensity
-from hmlp.estimators._neighbors import KNeighborsTransformer
-from hmlp.estimators._ridge import KernelRidge
+from hmlp.estimators.density import KernelDensity
+from hmlp.estimators.neighbors import KNeighborsTransformer
+from hmlp.estimators.ridge import KernelRidge
 
 __all__ = ["KNeighborsTransformer", "KernelDensity", "KernelRidge"]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hmlp.microkernels.cpu import Cpu, Isa
+from hmlp.jit.cpu import Cpu, Isa
+from hmlp.microkernels.lanes import plane_dtypes
 from hmlp.microkernels.lower import cost
-from hmlp.microkernels.memory import plane_dtypes
-from hmlp.microkernels.sweep import Kernel
+from hmlp.microkernels.sweep import Microkernel
 from hmlp.ops.graph import Graph
 
 HEAVY = 12  # A step that costs more gains nothing from sharing loads, and only compiles slower unrolled.
@@ -42,22 +43,26 @@ def even(length: int, most: int, unit: int = 1) -> int:
     return round_up(ceil_div(length, ceil_div(length, round_up(most, unit))), unit)
 
 
+def _planes(dtypes: Sequence[np.dtype]) -> list[np.dtype]:
+    return [plane for dtype in dtypes for plane in plane_dtypes(dtype)]
+
+
 def vector_lanes(isa: Isa, step: Graph, lane_dtype: np.dtype) -> int:
-    narrowest = min(plane.itemsize for plane in plane_dtypes(step.dtypes))
-    return isa.vector_bytes // max(narrowest, plane_dtypes([lane_dtype])[0].itemsize)
+    narrowest = min(plane.itemsize for plane in _planes(step.dtypes))
+    return isa.vector_bytes // max(narrowest, plane_dtypes(lane_dtype)[0].itemsize)
 
 
 def tile(isa: Isa, step: Graph, lane_dtype: np.dtype) -> Tile:
     """The largest tile that leaves registers for the operands and for the step's temporaries."""
     unit, work = vector_lanes(isa, step, lane_dtype), cost(step)
-    if work > HEAVY * len(plane_dtypes(step.dtypes)):
+    if work > HEAVY * len(_planes(step.dtypes)):
         return Tile(2 if work < 8 * HEAVY else 1, min(64, 2 * unit), 1)
     temporaries = sum(node.op not in _NO_REGISTER and n not in step.results for n, node in enumerate(step.nodes))
-    spare = isa.registers - min(temporaries, 3) - len(plane_dtypes([lane_dtype])) - (isa.name == "sse2")
+    spare = isa.registers - min(temporaries, 3) - len(plane_dtypes(lane_dtype)) - (isa.name == "sse2")
     for vectors in (4 if isa.name == "neon" else 2, 1):  # NEON has as many registers as AVX-512, but narrow.
         lanes = min(64, vectors * unit)
         state, operand = (
-            sum(ceil_div(lanes * plane.itemsize, isa.vector_bytes) for plane in plane_dtypes(dtypes))
+            sum(ceil_div(lanes * plane.itemsize, isa.vector_bytes) for plane in _planes(dtypes))
             for dtypes in (step.dtypes, [lane_dtype])
         )
         rows = min((spare - operand) // state, 12)
@@ -90,7 +95,7 @@ def widen(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     return shape
 
 
-def blocks(cpu: Cpu, kernel: Kernel, depth: int) -> Blocks:
+def blocks(cpu: Cpu, kernel: Microkernel, depth: int) -> Blocks:
     """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
     fitting = cpu.l1 // 2 // (kernel.lanes * kernel.lane_dtype.itemsize)
     kc = even(depth, min(512, max(128, fitting)), kernel.unroll)

@@ -1,8 +1,7 @@
-"""Chooses the code for a problem: which axis takes the lanes, the tile, the epilogue and the converters."""
+"""Chooses the code for a problem: what the packer computes, the tile, the epilogue and how lanes are read."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,31 +9,20 @@ import numpy as np
 
 from hmlp.gkmx import blocks, profile, table
 from hmlp.gkmx.blocks import Tile
-from hmlp.gkmx.options import Blocking
-from hmlp.gkmx.problem import Operand, Problem, Reduce, Store, Weigh
-from hmlp.gkmx.stages import Stages, passing, stages
-from hmlp.microkernels import frame
-from hmlp.microkernels.convert import Converter
-from hmlp.microkernels.cpu import Cpu
-from hmlp.microkernels.ir import F64
+from hmlp.gkmx.settings import Blocking
+from hmlp.jit.cpu import Cpu
+from hmlp.jit.ir import U8
 from hmlp.microkernels.lower import cost
-from hmlp.microkernels.sweep import Kernel
-from hmlp.ops.graph import Fold, Graph
+from hmlp.microkernels.memory import computed_as
+from hmlp.microkernels.sweep import Ending, Microkernel
+from hmlp.ops.graph import Graph
+from hmlp.ops.rewrite import identity, on_bytes, then_cast, without_cast
+from hmlp.packing.converters import Converter
+from hmlp.problem.domains import Ranges
+from hmlp.problem.problem import Operand, Problem, Shape
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
 SHAPED_WORK = 1 << 22  # Pays for compiling a kernel that fits a thin problem.
-
-
-class Shape(NamedTuple):
-    members: int  # Of the batch.
-    m: int
-    n: int
-    k: int
-
-
-def shape_of(problem: Problem) -> Shape:
-    *batch, m, k = problem.a.arrays[0].shape
-    return Shape(math.prod(batch), m, problem.b.arrays[0].shape[-2], k)
 
 
 class Costs(NamedTuple):
@@ -45,60 +33,126 @@ class Costs(NamedTuple):
 
 
 class Code(NamedTuple):
-    kernel: Kernel
-    fast_kernel: Kernel | None
+    kernel: Microkernel
+    fast_kernel: Microkernel | None
     converters: tuple[Converter | None, Converter | None]  # For the lane operand and the row operand.
     lane_access: int
     costs: Costs
-    wish: Blocking  # The caller's sizes, or the tuning profile's.
+    requested: Blocking  # The caller's sizes, or the tuning profile's.
 
 
-def _costs(problem: Problem, staged: Stages, shapes: Sequence[Shape]) -> Costs:
-    algebra, sink = problem.algebra, problem.sink
+class _Side(NamedTuple):
+    operand: Operand
+    prepare: Graph  # What the packer computes from its arrays.
+    width: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.prepare.dtypes[0]
+
+
+def enclosing_shape(problems: Sequence[Problem]) -> Shape:
+    """The shape to plan for. Under `Ranges`, each block counts as a batch member that has its longest range."""
+
+    def shape_of(problem: Problem) -> Shape:
+        if not isinstance(problem.domain, Ranges):
+            return problem.shape
+        count, rows, columns = problem.domain.extent()
+        return Shape(problem.shape.members * count, rows, columns, problem.shape.k)
+
+    members, ms, ns, ks = zip(*map(shape_of, problems), strict=True)
+    return Shape(max(1, sum(members)), max(1, *ms), max(1, *ns), max(ks))
+
+
+def choose(problems: Sequence[Problem], shape: Shape, cpu: Cpu, chosen: Blocking | None) -> Code:
+    """The code for problems that share their ops and dtypes. The largest has the say on layouts."""
+    problem = max(problems, key=lambda each: each.pairs)
+    shortcut = problem.shortcut if problem.b.packed is None else None
+    step, a, b = _stages(problem, shape)
+    usual_step, costs = shortcut.step.graph if shortcut else step, _costs(problems, step, b.dtype)
+    is_large = costs.total >= SHAPED_WORK
+    ending = problem.sink.ending(problem, shape, blocks.tile(cpu.isa, usual_step, b.dtype).lanes if is_large else 0)
+    lane, row = (b, a) if ending.lanes_along_j else (a, b)
+
+    # A reduction's rounding depends on its tile, so only stores are tuned: a profile changes no result.
+    is_tunable = chosen is None and ending.epilogue.streams_out and min(shape[1:]) >= profile.LEAST_EXTENT
+    requested = (profile.load().get(profile.kind(usual_step)) if is_tunable else chosen) or Blocking()
+    tile = _tile(cpu, usual_step, ending, lane, row, requested, is_large)
+    hazard = shortcut.hazard.graph if shortcut else None
+    converters = _converter(lane, hazard, tile.lanes), _converter(row, hazard, tile.rows)
+    access, reading = table.PACK, "slivers"
+    if lane.operand.packed is not None:
+        access = table.PREPACKED
+    elif converters[0] is None and len(problems) == 1 and not lane.operand.picks:
+        access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
+
+    unit = blocks.vector_lanes(cpu.isa, usual_step, lane.dtype)
+    kernel = Microkernel(
+        step=step,
+        step_slot="step",
+        finish=problem.algebra.finish.graph,
+        state=problem.algebra.fold.step.graph.dtypes,
+        lane_dtype=lane.dtype,
+        row_dtype=row.dtype,
+        rows=tile.rows,
+        lanes=tile.lanes,
+        unroll=tile.unroll,
+        vector=unit if tile.lanes in (2 * unit, 4 * unit) and not costs.has_scalar_call else tile.lanes,
+        start=tuple(array.dtype for array in problem.start or ()),
+        ending=ending,
+        is_restricted=problem.is_restricted,
+        reading=reading,
+    )
+    fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
+    return Code(kernel, fast_kernel, converters, access, costs, requested)
+
+
+def _stages(problem: Problem, shape: Shape) -> tuple[Graph, _Side, _Side]:
+    """Divides the arithmetic between the micro-kernel's step and the packer, which does each element once."""
+    step, operands = problem.algebra.fold.step.graph, {"a": problem.a, "b": problem.b}
+    prepares = {
+        name: (operand.prepare or identity("x", (computed_as(operand.arrays[0].dtype),))).graph
+        for name, operand in operands.items()
+    }
+    if not problem.shortcut and problem.b.packed is None:
+        if as_bytes := on_bytes(step):  # LLVM keeps vectors of bools badly across a loop.
+            step = as_bytes
+            prepares |= {name: then_cast(prepares[name], U8) for name in operands if name in step.inputs}
+        for name in operands:
+            while hoisted := without_cast(step, name):
+                step, prepares[name] = hoisted[0], then_cast(prepares[name], hoisted[1])
+    return step, _Side(problem.a, prepares["a"], shape.m), _Side(problem.b, prepares["b"], shape.n)
+
+
+def _costs(problems: Sequence[Problem], step: Graph, element: np.dtype) -> Costs:
+    algebra, total = problems[0].algebra, 0
     ending = [algebra.finish.graph, *([algebra.reduce.step.graph] if algebra.reduce else [])]
-    weight = max(4, staged.step.dtypes[0].itemsize, staged.b.dtypes[0].itemsize) // 4
-    step = weight * max(1, cost(staged.step))
-    finish = weight * (8 + sum(map(cost, ending)) + (sink.weights.shape[1] if isinstance(sink, Weigh) else 0))
-    reading = 16 * weight  # An element from memory.
-    total = sum(members * (m * n * (k * step + finish) + (m + n) * k * reading) for members, m, n, k in shapes)
-    return Costs(step, finish, total, any(node.op == "call" for g in (staged.step, *ending) for node in g.nodes))
+    weight = max(4, step.dtypes[0].itemsize, element.itemsize) // 4
+    per_term, per_pair = weight * max(1, cost(step)), weight * (8 + sum(map(cost, ending)) + problems[0].sink.work)
+    per_element = 16 * weight  # To read it from memory.
+    for problem in problems:
+        members, m, n, k = problem.shape
+        total += problem.pairs * (k * per_term + per_pair) + members * (m + n) * k * per_element
+    return Costs(per_term, per_pair, total, any(node.op == "call" for g in (step, *ending) for node in g.nodes))
 
 
-def _kept_dtypes(reduce: Fold) -> tuple[np.dtype, ...]:
-    """The dtypes in which a reduction's state is kept: float sums are kept in double precision."""
-    is_sum = reduce.known == "add" and reduce.merge is not None
-    return tuple(np.promote_types(d, F64) if is_sum and d.kind in "fc" else d for d in reduce.step.graph.dtypes)
+def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, requested: Blocking, is_large: bool) -> Tile:
+    tile, unit = blocks.tile(cpu.isa, step, lane.dtype), blocks.vector_lanes(cpu.isa, step, lane.dtype)
+    packed = lane.operand.packed
+    if is_large:
+        if ending.epilogue.streams_out and packed is None and not (requested.mr or requested.nr):
+            tile = blocks.widen(tile, unit, lane.width, row.width)
+        tile = blocks.fit(tile, unit, lane.width, row.width)
+    lanes = (requested.nr or tile.lanes) if packed is None else packed.shape[2]
+    return Tile(requested.mr or tile.rows, lanes, requested.unroll or tile.unroll)
 
 
-def _epilogue(problem: Problem, shape: Shape, width: int) -> tuple[str, bool, tuple[np.dtype, ...]]:
-    """The epilogue's name, whether lanes run along j, and the dtypes of its arrays.
-
-    An axis that would fill at most half of `width` lanes gives them to the other, if the sink allows.
-    """
-    sink, reduce, value = problem.sink, problem.algebra.reduce, problem.algebra.finish.graph.dtypes[0]
-    if isinstance(sink, Store):
-        dtypes, shorter = tuple(out.dtype for out in sink.out), min(shape.m, shape.n)
-        if sink.condensed:
-            return "Condense", True, dtypes
-        if 2 * shorter <= width:
-            return "Store", shape.n >= shape.m, dtypes
-        down, across = map(abs, sink.out[0].strides[-2:])
-        return "Store", across <= down or shorter == 1, dtypes
-    if isinstance(sink, Reduce):
-        assert reduce is not None
-        is_flat = reduce.merge is not None and 2 * shape.m <= width < shape.n
-        return "FoldLanes" if is_flat else "FoldRows", is_flat, _kept_dtypes(reduce)
-    if isinstance(sink, Weigh):
-        return "Weigh", False, (F64, value)
-    return type(sink).__name__, True, (value,)
-
-
-def _converter(operand: Operand, prepare: Graph, hazard: Graph | None, lanes: int) -> Converter | None:
-    sources = tuple(array.dtype for array in operand.arrays)
-    is_plain = prepare == passing("x", sources) and sources[0].kind != "c"
-    if operand.packed is not None or (is_plain and hazard is None):
+def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | None:
+    sources = tuple(array.dtype for array in side.operand.arrays)
+    is_plain = side.prepare == identity("x", sources).graph and sources[0].kind != "c"
+    if side.operand.packed is not None or (is_plain and hazard is None):
         return None
-    return Converter(sources, None if is_plain else prepare, hazard, lanes)
+    return Converter(sources, None if is_plain else side.prepare, hazard, lanes)
 
 
 def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool) -> tuple[int, str]:
@@ -111,62 +165,3 @@ def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool
     if along == size >= 4 and is_large and rows <= tile.rows and tile.lanes in (4, 8, 16, 32, 64):
         return table.TRANSPOSED, "transposed"
     return table.PACK, "slivers"
-
-
-def choose(problems: Sequence[Problem], cpu: Cpu, chosen: Blocking | None) -> tuple[Problem, Shape, Code]:
-    """Gives the largest of the problems, a shape that encloses them all, and the code for them."""
-    shapes = [shape_of(problem) for problem in problems]
-    problem = problems[max(range(len(shapes)), key=lambda n: shapes[n].m * shapes[n].n)]
-    members, ms, ns, ks = zip(*shapes, strict=True)
-    shape = Shape(max(1, sum(members)), max(1, *ms), max(1, *ns), max(ks))
-    algebra, staged, packed = problem.algebra, stages(problem), problem.b.packed
-    shortcut = problem.shortcut if packed is None else None
-    step, costs = shortcut.step.graph if shortcut else staged.step, _costs(problem, staged, shapes)
-    is_large = costs.total >= SHAPED_WORK
-
-    width = blocks.tile(cpu.isa, step, staged.b.dtypes[0]).lanes if is_large else 0
-    epilogue, along_j, out = _epilogue(problem, shape, width)
-    sides = [(problem.b, staged.b, shape.n), (problem.a, staged.a, shape.m)]
-    (lane, lane_prepare, lanes), (row, row_prepare, rows) = sides if along_j else sides[::-1]
-    lane_dtype = lane_prepare.dtypes[0]
-
-    # A reduction's rounding depends on its tile, so only stores are tuned: a profile changes no result.
-    is_tunable = chosen is None and epilogue == "Store" and min(shape[1:]) >= profile.LEAST_EXTENT
-    wish = (profile.load().get(profile.kind(step)) if is_tunable else chosen) or Blocking()
-    tile, unit = blocks.tile(cpu.isa, step, lane_dtype), blocks.vector_lanes(cpu.isa, step, lane_dtype)
-    if is_large:
-        if epilogue == "Store" and packed is None and not (wish.mr or wish.nr):
-            tile = blocks.widen(tile, unit, lanes, rows)
-        tile = blocks.fit(tile, unit, lanes, rows)
-    width = (wish.nr or tile.lanes) if packed is None else packed.shape[2]
-    tile = Tile(wish.mr or tile.rows, width, wish.unroll or tile.unroll)
-
-    hazard = shortcut.hazard.graph if shortcut else None
-    converters = (
-        _converter(lane, lane_prepare, hazard, tile.lanes),
-        _converter(row, row_prepare, hazard, tile.rows),
-    )
-    access, reading = table.PACK if packed is None else table.PREPACKED, "slivers"
-    if packed is None and converters[0] is None and len(problems) == 1:
-        access, reading = _reading(lane.arrays[0], tile, rows, cpu, is_large)
-
-    kernel = Kernel(
-        step=staged.step,
-        step_slot=frame.STEP,
-        finish=algebra.finish.graph,
-        state=algebra.fold.step.graph.dtypes,
-        lane_dtype=lane_dtype,
-        row_dtype=row_prepare.dtypes[0],
-        lanes_along_j=along_j,
-        rows=tile.rows,
-        lanes=tile.lanes,
-        unroll=tile.unroll,
-        vector=unit if tile.lanes in (2 * unit, 4 * unit) and not costs.has_scalar_call else tile.lanes,
-        start=tuple(array.dtype for array in problem.start or ()),
-        epilogue=epilogue,
-        out=out,
-        reduce=algebra.reduce.step.graph if algebra.reduce and isinstance(problem.sink, Reduce) else None,
-        reading=reading,
-    )
-    fast_kernel = kernel._replace(step=step, step_slot=frame.SHORTCUT) if shortcut else None
-    return problem, shape, Code(kernel, fast_kernel, converters, access, costs, wish)

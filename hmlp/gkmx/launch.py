@@ -18,9 +18,9 @@ from typing import Any
 import numba
 
 from hmlp.gkmx.host_threads import openmp_counts_restored
+from hmlp.jit import raw
+from hmlp.jit.compiled import cached
 from hmlp.jit.internals import compiling, threads_have_started
-from hmlp.packing import raw
-from hmlp.packing.compiled import cached
 
 # Threads that ran before this import may be those of a parent process.
 _may_be_forked = threads_have_started()

@@ -1,7 +1,8 @@
-"""The one loop nest. It works on addresses, and knows nothing of ops or dtypes.
+"""The one loop nest. It works on addresses, and knows nothing of ops, dtypes or sinks.
 
-A task is a range of lanes, rows and depth in one batch member. Tasks write disjoint outputs, and
-workers take them from a shared counter. Within a task, in BLIS's names::
+A task is a rectangle of lanes and rows, or one for each of a block's ranges of columns, over a span of depth in
+one batch member. Tasks write disjoint outputs, and workers take them from a shared counter. Within a rectangle,
+in BLIS's names::
 
     6  jc  lanes by NC, then rows by chunks
     5  pc  depth by KC          pack a KC x NC panel of the lane operand
@@ -16,16 +17,19 @@ Ctrl-C is seen, and resume with its packed blocks intact.
 
 from __future__ import annotations
 
+from ctypes import sizeof
 from functools import cache
 from typing import Any
 
-from hmlp.gkmx import heaps, table
-from hmlp.microkernels import frame
-from hmlp.packing import raw
-from hmlp.packing.compiled import entry_point, internal
+from hmlp.gkmx import table
+from hmlp.gkmx.table import ENTRY_BYTES, SPAN_BYTES, WORKER_BYTES, entry_at, job_at, span_at, view_at, worker_at
+from hmlp.jit import raw
+from hmlp.jit.compiled import entry_point, internal
+from hmlp.microkernels.frame import OVERRUN, VIEW_BYTES, Slots
 
-_STEP_OVERHEAD = 4096  # What the bookkeeping of one step costs, in the units of STEP_COST.
+_STEP_OVERHEAD = 4096  # What the bookkeeping of one step costs, in the units of `Job.step_cost`.
 _ELEMENT_OVERHEAD = 64  # In a thin block the time goes to reading operands and to latency, not to arithmetic.
+_SLOTS = sizeof(Slots) // 8
 
 
 @internal
@@ -34,175 +38,190 @@ def _blocks(length: int, size: int) -> int:
 
 
 @internal
-def _open_task(job: Any, me: Any, own: Any, problems: int) -> None:
+def _view(worker: Any, number: int) -> Any:
+    return view_at(worker.frame.views + number * VIEW_BYTES)
+
+
+@internal
+def _take_span(cut: Any, task: int, span: Any) -> tuple[int, int]:
+    """Splits the task's index along this axis off its number. Gives that and the rest, and sets the span."""
+    index = task % cut.count
+    span.begin, span.end = index * cut.span, min((index + 1) * cut.span, cut.extent)
+    return index, task // cut.count
+
+
+@internal
+def _open_task(job: Any, worker: Any, task: int) -> None:
     """Finds the task's problem, its place in the grid, and the arrays as seen from there."""
-    task, low, high = me[table.TASK], 0, job[table.PROBLEMS]
+    entries, low, high = raw.address_of(job) + job.entries_at, 0, job.entries
     while high - low > 1:
         middle = (low + high) >> 1
-        if raw.words(problems + 8 * middle * job[table.PROBLEM_WORDS])[table.FIRST_TASK] <= task:
-            low = middle
-        else:
-            high = middle
-    problem = raw.words(problems + 8 * low * job[table.PROBLEM_WORDS])
-    axes = job[table.AXES]
-    views, view_words = table.GRID + axes, frame.VIEW_WORDS + axes
-    for view in range(job[table.VIEW_COUNT]):
-        for n in range(frame.VIEW_WORDS):
-            own[frame.VIEWS + frame.VIEW_WORDS * view + n] = problem[views + view * view_words + n]
-    rest = task - problem[table.FIRST_TASK]
-    for inner in range(axes):  # Lanes, rows, depth, then the batch axes from the last.
-        axis = axes - 1 - inner
-        index, rest = rest % problem[table.GRID + axis], rest // problem[table.GRID + axis]
-        for view in range(job[table.VIEW_COUNT]):
-            stride = problem[views + view * view_words + frame.VIEW_WORDS + axis]
-            own[frame.VIEWS + frame.VIEW_WORDS * view] += index * stride
-        if inner < 3:
-            span = problem[table.SPANS + inner]
-            me[table.LANE_BEGIN + 2 * inner] = index * span
-            me[table.LANE_END + 2 * inner] = min((index + 1) * span, problem[table.EXTENTS + inner])
-            own[frame.BATCH] = problem[table.FIRST_BATCH] + rest
-    for side in range(2 if job[frame.AHEAD_BYTES] else 0):
-        view = job[table.SIDES + side * table.SIDE_WORDS + table.FIRST_VIEW]
-        to_next_member = problem[views + view * view_words + frame.VIEW_WORDS + axes - 4]
-        own[frame.LANE_AHEAD + side] = own[frame.VIEWS + frame.VIEW_WORDS * view] + to_next_member
-    me[table.STEP], me[table.STEPS] = 0, 1
-    me[table.LANE_HELD] = me[table.ROW_HELD] = -1
-
-
-@internal
-def _pack(job_at: int, me_at: int, side: int, target: int, first: int, width: int) -> None:
-    """Packs `width` lanes (side 0) or rows (side 1) for the current pass, converting them if need be."""
-    job, own_at = raw.words(job_at), me_at + 8 * table.FRAME
-    own, about = raw.words(own_at), raw.words(job_at + 8 * (table.SIDES + side * table.SIDE_WORDS))
-    lanes, depth = job[table.TILE_LANES - side], own[frame.DEPTH]
-    stage, gap = own[frame.BUFFER] - job[table.BUFFER_AT] + job[table.STAGE_AT], job[table.STAGE_BYTES]
-    converter, group = about[table.CONVERTER], width
-    if about[table.IS_STAGED]:  # A few slivers at a time, so that they are converted while still in cache.
-        size = 1
-        for source in range(about[table.SOURCES]):
-            size = max(size, job[table.ITEM_SIZES + about[table.FIRST_VIEW] + source])
-        group = (gap - frame.OVERRUN) // (lanes * depth * size) * lanes
-    hazard = me_at + 8 * (table.LANE_HAZARD + side)
-    raw.words(hazard)[0] = 0
-    for offset in range(0, width, group):
-        count, to = min(group, width - offset), target + offset * depth * about[table.PACKED_SIZE]
-        for source in range(about[table.SOURCES]):
-            view = raw.words(own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * (about[table.FIRST_VIEW] + source)))
-            origin = view[0] + (first + offset) * view[1] + own[frame.FIRST_P] * view[2]
-            size = job[table.ITEM_SIZES + about[table.FIRST_VIEW] + source]
-            into = stage + source * gap if about[table.IS_STAGED] else to
-            raw.call(job[table.PACKER], (into, origin, view[1], view[2], count, depth, lanes, size))
-        if converter:
-            raw.call(converter, (own_at, job_at, side, to, stage, gap, first + offset, count, depth, hazard))
-
-
-@internal
-def _sweep_block(job_at: int, me_at: int, lane: int, lanes: int, row: int, rows: int, tiles: int) -> None:
-    """The macro-kernel: sweeps each sliver of lanes down the rows of the block that meet the band."""
-    job, me, own_at = raw.words(job_at), raw.words(me_at), me_at + 8 * table.FRAME
-    own, mr, nr = raw.words(own_at), job[table.TILE_ROWS], job[table.TILE_LANES]
-    scratch, depth = own[frame.BUFFER] - job[table.BUFFER_AT], own[frame.DEPTH]
-    lane_size, row_size = (
-        job[table.SIDES + table.PACKED_SIZE],
-        job[table.SIDES + table.SIDE_WORDS + table.PACKED_SIZE],
+        low, high = (middle, high) if entry_at(entries + middle * job.entry_bytes).first_task <= task else (low, middle)
+    entry = entry_at(entries + low * job.entry_bytes)
+    lane_index, rest = _take_span(entry.lanes, task - entry.first_task, worker.lanes)
+    row_index, rest = _take_span(entry.rows, rest, worker.rows)
+    depth_index, rest = _take_span(entry.depth, rest, worker.depth)
+    i_index, j_index = (row_index, lane_index) if job.lanes_along_j else (lane_index, row_index)
+    worker.frame.batch = entry.first_batch + rest
+    _place_views(
+        job, worker, raw.address_of(entry) + ENTRY_BYTES, depth_index if job.parts_along_depth else j_index, rest
     )
-    source = raw.words(own_at + 8 * (frame.VIEWS + frame.VIEW_WORDS * job[table.SIDES + table.FIRST_VIEW]))
-    is_safe = job[table.FAST_SWEEP] != 0 and me[table.LANE_HAZARD] + me[table.ROW_HAZARD] == 0
-    sweep = job[table.FAST_SWEEP] if is_safe else job[table.SWEEP]
-    access, own[frame.TILES_GAP] = job[table.LANE_ACCESS], job[table.ROW_BLOCK] * job[table.TILE_PITCH]
-    is_middle = own[frame.IS_FIRST_PASS] + own[frame.IS_LAST_PASS] == 0
-    streamed = max(0, lanes // nr - 1) if job[table.STREAMS] and is_middle else 0
+    worker.packed_lanes.block = worker.packed_rows.block = -1
+    worker.steps.begin, worker.steps.end = 0, entry.row_edges == 0
+    if entry.row_edges:
+        block, ranges = span_at(entry.row_edges + 8 * i_index), span_at(entry.range_edges + 8 * i_index)
+        i_span = worker.rows if job.lanes_along_j else worker.lanes
+        i_span.begin, i_span.end = block.begin, block.end
+        worker.ranges.begin = entry.columns + ranges.begin * SPAN_BYTES
+        worker.ranges.end = entry.columns + ranges.end * SPAN_BYTES
+
+
+@internal
+def _place_views(job: Any, worker: Any, views: int, part: int, member: int) -> None:
+    """Gives the worker an entry's views, moved to one partial result of one batch member."""
+    frame, axes = worker.frame, views + job.views * VIEW_BYTES
+    for word in range(job.views * VIEW_BYTES // 8):
+        raw.words(frame.views)[word] = raw.words(views)[word]
+    for number in range(job.views):
+        _view(worker, number).address += part * _view(worker, number).part_stride
+    for axis in range(job.batch_axes):
+        length_at = axes + 8 * axis * (1 + job.views)
+        length, strides = raw.words(length_at)[0], raw.words(length_at + 8)
+        index, member = member % length, member // length
+        for number in range(job.views):
+            _view(worker, number).address += index * strides[number]
+    if job.shared.ahead_bytes:  # The next member's operands.
+        strides, lanes, rows = raw.words(axes + 8), job.lane_side.first_view, job.row_side.first_view
+        frame.lane_ahead = _view(worker, lanes).address + strides[lanes]
+        frame.row_ahead = _view(worker, rows).address + strides[rows]
+
+
+@internal
+def _open_range(job: Any, worker: Any) -> None:
+    columns, j_span = span_at(worker.ranges.begin), worker.lanes if job.lanes_along_j else worker.rows
+    j_span.begin, j_span.end = columns.begin, columns.end
+    worker.ranges.begin += SPAN_BYTES
+    worker.steps.begin, worker.steps.end = 0, 1  # `_step` works out how many there are.
+
+
+@internal
+def _pack(job: Any, worker: Any, side: Any, packed: Any, first: int, width: int) -> None:
+    """Packs `width` lanes or rows for the current pass, converting them if need be."""
+    frame, lanes, depth, group = worker.frame, side.sliver_width, worker.frame.depth, width
+    stage, gap = worker.scratch + job.stage_at, job.stage_bytes
+    if side.is_staged:  # A few slivers at a time, so that they are converted while still in cache.
+        size = 1
+        for source in range(side.sources):
+            size = max(size, _view(worker, side.first_view + source).item_size)
+        group = (gap - OVERRUN) // (lanes * depth * size) * lanes
+    for line in range(first, first + width, group):
+        count = min(group, first + width - line)
+        target = worker.scratch + side.panel_at + (line - first) * depth * side.packed_size
+        for source in range(side.sources):
+            view = _view(worker, side.first_view + source)
+            origin = view.address + frame.first_p * view.along + (0 if view.picks else line * view.across)
+            into, picks = stage + source * gap if side.is_staged else target, view.picks + 8 * line if view.picks else 0
+            raw.call(job.packer, (into, origin, view.across, view.along, count, depth, lanes, view.item_size, picks))
+        if side.converter:
+            records = raw.address_of(frame), raw.address_of(job.shared), raw.address_of(packed) + table.HAZARD_AT
+            raw.call(side.converter, records + (side.slot, target, stage, gap, line, count, depth))
+
+
+@internal
+def _sweep_block(job: Any, worker: Any, lane: int, lanes: int, row: int, rows: int, tiles: int) -> None:
+    """The macro-kernel: sweeps each sliver of lanes down the rows of the block that meet the band."""
+    frame, mr, nr = worker.frame, job.row_side.sliver_width, job.lane_side.sliver_width
+    source, lane_size = _view(worker, job.lane_side.first_view), job.lane_side.packed_size
+    is_safe = job.fast_sweep != 0 and worker.packed_lanes.is_hazardous + worker.packed_rows.is_hazardous == 0
+    sweep, access = job.fast_sweep if is_safe else job.sweep, job.lane_access
+    frame.tiles_gap = job.row_block * job.tile_pitch
+    is_middle = frame.is_first_pass + frame.is_last_pass == 0
+    streamed = max(0, lanes // nr - 1) if job.streams and is_middle else 0
     for turn in range(_blocks(lanes, nr) - streamed):  # Loop 3 of 6.
-        sliver, own[frame.MORE_SLIVERS] = (turn + streamed, 0) if turn else (0, streamed)
-        offset = sliver * nr
-        first, live = lane + offset, min(nr, lanes - offset)
-        skipped = first - job[frame.BAND_HIGH] - row
-        skipped = skipped // mr * mr if skipped > 0 else 0
-        count = min(rows, first + live - job[frame.BAND_LOW] - row) - skipped
+        sliver, frame.more_slivers = (turn + streamed, 0) if turn else (0, streamed)
+        first, live = lane + sliver * nr, min(nr, lanes - sliver * nr)
+        skipped = max(0, first - job.shared.band_high - row) // mr * mr
+        count = min(rows, first + live - job.shared.band_low - row) - skipped
         if count <= 0:
             continue
         if access == table.PACK or (access == table.IN_PLACE and live < nr):
-            own[frame.LANE_SLIVER] = scratch + (offset * depth * lane_size if access == table.PACK else 0)
-            own[frame.LANE_STEP] = nr * lane_size
+            offset = sliver * nr * frame.depth * lane_size if access == table.PACK else 0
+            frame.lane_sliver, frame.lane_step = worker.scratch + job.lane_side.panel_at + offset, nr * lane_size
         else:
-            own[frame.LANE_SLIVER] = source[0] + first * source[1] + own[frame.FIRST_P] * source[2]
-            own[frame.LANE_STEP] = source[1] if access == table.TRANSPOSED else source[2]
-        own[frame.ROW_SLIVERS] = scratch + job[table.ROWS_AT] + skipped * depth * row_size
-        own[frame.TILES] = tiles + sliver * own[frame.TILES_GAP] + skipped * job[table.TILE_PITCH]
-        own[frame.FIRST_LANE], own[frame.LANES] = first, live
-        own[frame.FIRST_ROW], own[frame.ROWS] = row + skipped, count
-        raw.call(sweep, (own_at, job_at))
-        if job[table.NEIGHBOURS] != 0 and own[frame.HITS] != 0:
-            limits = job[table.SIDES + table.FIRST_VIEW] - 4  # The sink's four views precede the operands'.
-            heaps.drain(
-                own,
-                frame.VIEWS + frame.VIEW_WORDS * limits,
-                job[table.NEIGHBOURS],
-                job[table.ITEM_SIZES + limits],
-            )
+            frame.lane_sliver = source.address + first * source.across + frame.first_p * source.along
+            frame.lane_step = source.across if access == table.TRANSPOSED else source.along
+        frame.row_slivers = worker.scratch + job.row_side.panel_at + skipped * frame.depth * job.row_side.packed_size
+        frame.tiles = tiles + sliver * frame.tiles_gap + skipped * job.tile_pitch
+        frame.first_lane, frame.lanes, frame.first_row, frame.rows = first, live, row + skipped, count
+        raw.call(sweep, (raw.address_of(frame), raw.address_of(job.shared)))
 
 
 @internal
-def _step(job_at: int, me_at: int) -> int:
+def _step(job: Any, worker: Any) -> int:
     """Runs one turn of loops 6, 5 and 4, and gives its cost."""
-    job, me, own = raw.words(job_at), raw.words(me_at), raw.words(me_at + 8 * table.FRAME)
-    mc, nc, nr = job[table.ROW_BLOCK], job[table.LANE_BLOCK], job[table.TILE_LANES]
-    all_rows, all_depth = me[table.ROW_END] - me[table.ROW_BEGIN], me[table.DEPTH_END] - me[table.DEPTH_BEGIN]
-    chunk = min(job[table.ROW_CHUNK], _blocks(all_rows, mc) * mc)
-    blocks, chunks, passes = chunk // mc, _blocks(all_rows, chunk), _blocks(all_depth, job[table.DEPTH_BLOCK])
-    me[table.STEPS] = _blocks(me[table.LANE_END] - me[table.LANE_BEGIN], nc) * chunks * passes * blocks
-    rest = me[table.STEP]
-    ic, rest = rest % blocks, rest // blocks  # Loop 4 of 6.
+    frame, mc, nc, kc, nr = worker.frame, job.row_block, job.lane_block, job.depth_block, job.lane_side.sliver_width
+    all_rows, all_depth = worker.rows.end - worker.rows.begin, worker.depth.end - worker.depth.begin
+    chunk = min(job.row_chunk, _blocks(all_rows, mc) * mc)
+    blocks, chunks, passes = chunk // mc, _blocks(all_rows, chunk), _blocks(all_depth, kc)
+    worker.steps.end = _blocks(worker.lanes.end - worker.lanes.begin, nc) * chunks * passes * blocks
+    ic, rest = worker.steps.begin % blocks, worker.steps.begin // blocks  # Loop 4 of 6.
     pc, rest = rest % passes, rest // passes  # Loop 5 of 6.
-    jc, row = rest // chunks, me[table.ROW_BEGIN] + rest % chunks * chunk + ic * mc  # Loop 6 of 6.
-    lane = me[table.LANE_BEGIN] + jc * nc
-    lanes, rows = min(nc, me[table.LANE_END] - lane), min(mc, me[table.ROW_END] - row)
-    depth = min(job[table.DEPTH_BLOCK], all_depth - pc * job[table.DEPTH_BLOCK])
-    me[table.DONE] += lanes * max(rows, 0) * max(depth, 1)
-    if rows <= 0 or lane + lanes - 1 - row < job[frame.BAND_LOW] or lane - (row + rows - 1) > job[frame.BAND_HIGH]:
+    jc, row = rest // chunks, worker.rows.begin + rest % chunks * chunk + ic * mc  # Loop 6 of 6.
+    lane = worker.lanes.begin + jc * nc
+    lanes, rows, depth = min(nc, worker.lanes.end - lane), min(mc, worker.rows.end - row), min(kc, all_depth - pc * kc)
+    worker.done += lanes * max(rows, 0) * max(depth, 1)
+    meets_band = lane + lanes - 1 - row >= job.shared.band_low and lane - (row + rows - 1) <= job.shared.band_high
+    if min(lanes, rows) <= 0 or not meets_band:
         return _STEP_OVERHEAD
 
-    own[frame.FIRST_P], own[frame.DEPTH] = me[table.DEPTH_BEGIN] + pc * job[table.DEPTH_BLOCK], depth
-    own[frame.IS_FIRST_PASS], own[frame.IS_LAST_PASS] = pc == 0, pc == passes - 1
-    scratch = own[frame.BUFFER] - job[table.BUFFER_AT]
-    for side in range(2 if depth else 0):
-        first, width = (row, rows) if side else (lane, lanes)
-        if me[table.LANE_HELD + side] != first * passes + pc:
-            me[table.LANE_HELD + side] = first * passes + pc
-            if side == 0 and job[table.LANE_ACCESS] != table.PACK:  # At most a ragged last sliver is packed.
-                ragged = lanes % nr if job[table.LANE_ACCESS] == table.IN_PLACE else 0
-                first, width = lane + lanes - ragged, ragged
-            if width:
-                _pack(job_at, me_at, side, scratch + side * job[table.ROWS_AT], first, width)
-    tiles = scratch + job[table.TILES_AT] + (ic * mc * _blocks(nc, nr) * job[table.TILE_PITCH] if passes > 1 else 0)
-    _sweep_block(job_at, me_at, lane, lanes, row, rows, tiles)
-    elements = max(lanes, nr) * max(rows, job[table.TILE_ROWS]) + _ELEMENT_OVERHEAD * (lanes + rows)
-    return _STEP_OVERHEAD + elements * (depth * job[table.STEP_COST] + (pc == passes - 1) * job[table.FINISH_COST])
+    frame.first_p, frame.depth = worker.depth.begin + pc * kc, depth
+    frame.is_first_pass, frame.is_last_pass = pc == 0, pc == passes - 1
+    # Of lanes that are read where they lie, at most a ragged last sliver is packed.
+    packed = lanes if job.lane_access == table.PACK else lanes % nr if job.lane_access == table.IN_PLACE else 0
+    if _is_new(worker.packed_lanes, lane * passes + pc) and depth * packed:
+        _pack(job, worker, job.lane_side, worker.packed_lanes, lane + lanes - packed, packed)
+    if _is_new(worker.packed_rows, row * passes + pc) and depth:
+        _pack(job, worker, job.row_side, worker.packed_rows, row, rows)
+    tiles = worker.scratch + job.tiles_at + (ic * mc * _blocks(nc, nr) * job.tile_pitch if passes > 1 else 0)
+    _sweep_block(job, worker, lane, lanes, row, rows, tiles)
+    elements = max(lanes, nr) * max(rows, job.row_side.sliver_width) + _ELEMENT_OVERHEAD * (lanes + rows)
+    return _STEP_OVERHEAD + elements * (depth * job.step_cost + (pc == passes - 1) * job.finish_cost)
 
 
-def _work(job_at: int, worker: int) -> None:
+@internal
+def _is_new(packed: Any, block: int) -> bool:
+    """Whether the panel has yet to receive this block, which it is then taken to hold."""
+    if packed.block == block:
+        return False
+    packed.block, packed.is_hazardous = block, 0
+    return True
+
+
+def _work(job_address: int, number: int) -> None:
     """Runs tasks until none is left or the job is told to stop."""
-    job = raw.words(job_at)
-    me_at = job_at + 8 * (job[table.WORKERS_AT] + worker * job[table.WORKER_WORDS])
-    me, own = raw.words(me_at), raw.words(me_at + 8 * table.FRAME)
-    own[frame.BUFFER] = job[table.SCRATCH] + worker * job[table.SCRATCH_BYTES] + job[table.BUFFER_AT]
-    spent = 0
-    while job[table.STOP] == 0:
-        if me[table.STEP] == me[table.STEPS]:
-            me[table.TASK] += 1
-            if me[table.TASK] > me[table.LAST_TASK]:
-                me[table.TASK] = raw.take_number(job_at + 8 * table.NEXT_GRAB) * job[table.GRAB]
-                me[table.LAST_TASK] = me[table.TASK] + job[table.GRAB] - 1
-            if me[table.TASK] >= job[table.TASKS]:
+    job, spent = job_at(job_address), 0
+    worker = worker_at(job_address + job.workers_at + number * job.worker_bytes)
+    worker.scratch = job.scratch + number * job.scratch_bytes
+    worker.frame.views, worker.frame.buffer = raw.address_of(worker) + WORKER_BYTES, worker.scratch + job.buffer_at
+    while not job.shared.stop:
+        if worker.steps.begin < worker.steps.end:
+            spent += _step(job, worker)
+            worker.steps.begin += 1
+        elif worker.ranges.begin < worker.ranges.end:
+            _open_range(job, worker)
+        elif worker.tasks.begin < worker.tasks.end:
+            _open_task(job, worker, worker.tasks.begin)
+            worker.tasks.begin += 1
+        else:
+            worker.tasks.begin = raw.take_number(job_address + job.counter_at) * job.grab
+            worker.tasks.end = min(worker.tasks.begin + job.grab, job.tasks)
+            if worker.tasks.begin >= job.tasks:
                 return
-            _open_task(job, me, own, job_at + 8 * job[table.PROBLEMS_AT])
-        spent += _step(job_at, me_at)
-        me[table.STEP] += 1
         faults = 0
-        for slot in range(frame.INIT):
-            faults |= own[frame.FAULTS + slot]
-        if faults or spent >= job[table.BUDGET] or own[frame.HITS] > job[table.HIT_ROOM]:
-            job[table.STOP] = 1
+        for slot in range(_SLOTS):
+            faults |= raw.words(raw.address_of(worker.frame.faults))[slot]
+        if faults or spent >= job.budget:
+            job.shared.stop = 1
 
 
 @cache

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from hmlp.gkmx import blocks, choice, table
 from hmlp.gkmx.blocks import Blocks, ceil_div, even, round_up
-from hmlp.gkmx.choice import Code, Shape
-from hmlp.gkmx.options import Blocking
-from hmlp.gkmx.problem import Nearest, Problem, Reduce, Store, Weigh, Within
-from hmlp.microkernels import frame
-from hmlp.microkernels.cpu import Cpu
+from hmlp.gkmx.choice import Code
+from hmlp.gkmx.settings import Blocking
+from hmlp.jit.cpu import Cpu
+from hmlp.microkernels.frame import OVERRUN
+from hmlp.problem.domains import Ranges
+from hmlp.problem.problem import Problem, Shape
 
 THREAD_WORK = 1 << 20  # Pays for waking one more thread.
 STEP_WORK = 1 << 29  # The most between two looks at the stop flag.
@@ -35,7 +36,8 @@ class Scratch(NamedTuple):
     buffer_at: int
     stage_at: int
     total: int
-    stage: int  # For each source array.
+    buffer: int  # Its length.
+    stage: int  # Its length for each source array.
 
 
 class Schedule(NamedTuple):
@@ -44,38 +46,33 @@ class Schedule(NamedTuple):
     chunk: int  # Rows that go through every pass before the next ones do.
     grid: tuple[int, int, int]  # Tasks along lanes, rows and depth, for the largest batch member,
     spans: tuple[int, int, int]  # and the extent of each.
-    parts_axis: int  # The axis of the grid along which tasks leave partial results, if the sink has any.
+    column_parts: int  # Tasks along j, if each leaves a partial result.
     workers: int
     scratch: Scratch
-
-    @property
-    def parts(self) -> int:
-        return self.grid[self.parts_axis]
 
 
 def depth_parts(problem: Problem) -> int:
     """Into how many parts to cut k, where the output is too small to share among threads."""
     if problem.a.arrays[0].shape[-1] < 4 * PART_LENGTH or problem.algebra.fold.merge is None:
         return 1
-    members, m, n, k = choice.shape_of(problem)
-    # A query's distances must not depend on how many other queries come with it.
-    if members * m * n > 1 << 12 or isinstance(problem.sink, Nearest | Within):
+    members, m, n, k = problem.shape
+    if not 0 < members * m * n <= 1 << 12 or problem.sink.selects:
         return 1
     return ceil_div(k, even(k, max(PART_LENGTH, ceil_div(k, MAX_PARTS))))
 
 
 def _column_parts(problem: Problem, shape: Shape, work: int, workers: int) -> int:
     """Into how many parts to cut j, where a sink that folds over it has few rows."""
-    sink, reduce, rows = problem.sink, problem.algebra.reduce, shape.members * shape.m
-    if isinstance(sink, Nearest):  # Exact in any number of parts, but each part has to fill its own heaps.
+    reduce, rows = problem.algebra.reduce, shape.members * shape.m
+    if problem.sink.selects:  # Exact in any number of parts, but each part has to find its own candidates.
         return workers if rows < 128 * workers else 1
-    if isinstance(sink, Weigh) or (isinstance(sink, Reduce) and reduce and reduce.merge):
-        return max(1, min(MAX_PARTS, 2048 // rows, work // choice.SHAPED_WORK, 16 * shape.n // PART_LENGTH))
-    return 1
+    if reduce and not reduce.merge:
+        return 1
+    return max(1, min(MAX_PARTS, 2048 // rows, work // choice.SHAPED_WORK, 16 * shape.n // PART_LENGTH))
 
 
 def _blocks(code: Code, cpu: Cpu, lanes: int, rows: int, depth: int, tiles_bytes: int) -> Blocks:
-    kernel, costs, wish = code.kernel, code.costs, code.wish
+    kernel, costs, requested = code.kernel, code.costs, code.requested
     mc, nc, kc = blocks.blocks(cpu, kernel, depth)
     if kernel.reading == "runs":  # A few long runs side by side are what a hardware prefetcher follows best.
         nc, kc = 4096, 12
@@ -83,15 +80,14 @@ def _blocks(code: Code, cpu: Cpu, lanes: int, rows: int, depth: int, tiles_bytes
         kc = 8192
     elif rows <= 3 * kernel.rows:  # The panel is used at once and little, so keep it in L2.
         nc = cpu.l2 // 4 // (kc * kernel.lane_dtype.itemsize)
-    if kernel.epilogue == "Within":  # Every element of two blocks may be a hit.
-        mc = min(mc, 96)
+    mc = min(mc, kernel.ending.epilogue.most_rows)
     if costs.has_scalar_call:  # It may take any time, and Ctrl-C waits for a block.
         mc, nc, kc = 8, 1, 16
-    mc, kc = even(rows, wish.mc or max(mc, 1), kernel.rows), max(1, min(wish.kc or kc, depth))
+    mc, kc = even(rows, requested.mc or max(mc, 1), kernel.rows), max(1, min(requested.kc or kc, depth))
     nc = min(nc, STEP_WORK // (mc * (kc * costs.step + costs.finish)))
     if depth > kc:
         nc = min(nc, tiles_bytes // (mc * kernel.pitch) * kernel.lanes)
-    return Blocks(mc, even(lanes, wish.nc or max(nc, 1), kernel.lanes), kc)
+    return Blocks(mc, even(lanes, requested.nc or max(nc, 1), kernel.lanes), kc)
 
 
 def _spans(
@@ -114,48 +110,56 @@ def _spans(
 
 def _scratch(code: Code, cpu: Cpu, sizes: Blocks, waiting_rows: int) -> Scratch:
     kernel, (mc, nc, kc) = code.kernel, sizes
-    buffer = {
-        "Weigh": mc * kernel.lanes * kernel.out[-1].itemsize,
-        "Nearest": mc * kernel.lanes * frame.HIT_BYTES,
-        "Within": 2 * mc * nc * frame.HIT_BYTES,
-    }.get(kernel.epilogue, 0)
+    buffer = kernel.ending.epilogue.buffer_bytes(kernel, mc, nc)
     converters = [converter for converter in code.converters if converter and converter.prepare]
     slivers = [c.lanes * kc * dtype.itemsize for c in converters for dtype in c.sources]
-    stage = round_up(max([cpu.l2 // 8, *slivers]) + frame.OVERRUN, 64)
+    stage = round_up(max([cpu.l2 // 8, *slivers]) + OVERRUN, 64)
     regions = (
-        (nc if code.lane_access == table.PACK else kernel.lanes) * kc * kernel.lane_dtype.itemsize + frame.OVERRUN,
-        mc * kc * kernel.row_dtype.itemsize + frame.OVERRUN,
+        (nc if code.lane_access == table.PACK else kernel.lanes) * kc * kernel.lane_dtype.itemsize + OVERRUN,
+        mc * kc * kernel.row_dtype.itemsize + OVERRUN,
         waiting_rows * nc // kernel.lanes * kernel.pitch,
         buffer,
         stage * max((len(c.sources) for c in converters), default=0),
     )
-    return Scratch._make([*accumulate(round_up(size, 64) for size in regions), stage])
+    return Scratch._make([*accumulate(round_up(size, 64) for size in regions), buffer, stage])
+
+
+def _task_spans(
+    problems: Sequence[Problem], shape: Shape, code: Code, most: list[int], k_parts: int, workers: int
+) -> list[int]:
+    """A task's lanes and rows: at `most` those, unless the sink or the domain keeps an axis whole."""
+    problem, kernel = problems[0], code.kernel
+    j_axis = 0 if kernel.ending.lanes_along_j else 1
+    extents, axes = (shape.n, shape.m) if j_axis == 0 else (shape.m, shape.n), [1, 0]
+    if isinstance(problem.domain, Ranges):
+        most, axes = list(extents), []
+    elif problem.sink.combines_columns:
+        parts = _column_parts(problem, shape, code.costs.total, workers) if len(problems) == 1 else 1
+        most[j_axis], axes = ceil_div(shape.n, parts), [1 - j_axis]
+    is_uneven = workers > 1 and kernel.is_restricted
+    units, others = (kernel.lanes, kernel.rows), shape.members * k_parts
+    return _spans(extents, most, units, axes, others, 4 * workers if is_uneven else workers)
 
 
 def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocking | None, k_parts: int) -> Schedule:
-    problem, shape, code = choice.choose(problems, cpu, chosen)
-    kernel, sink, depth = code.kernel, problem.sink, ceil_div(shape.k, k_parts)
+    shape = choice.enclosing_shape(problems)
+    code, depth = choice.choose(problems, shape, cpu, chosen), ceil_div(shape.k, k_parts)
+    kernel, along_j = code.kernel, code.kernel.ending.lanes_along_j
     workers = threads if chosen else max(1, min(threads, code.costs.total // THREAD_WORK))
-    lanes, rows = extents = (shape.n, shape.m) if kernel.lanes_along_j else (shape.m, shape.n)
+    lanes, rows = (shape.n, shape.m) if along_j else (shape.m, shape.n)
     tiles_bytes = min(TILES_BYTES, ALL_TILES_BYTES // workers)
     mc, nc, kc = _blocks(code, cpu, lanes, rows, depth, tiles_bytes)
     chunk = round_up(rows, mc)
     if depth > kc:
         chunk = mc * even(chunk // mc, max(1, tiles_bytes // (mc * nc // kernel.lanes * kernel.pitch)))
 
-    most, axes, parts_axis = [nc, chunk], [1, 0], 2
-    if not isinstance(sink, Store | Within):  # It folds over j, so j is cut only where it says.
-        parts_axis = 0 if kernel.lanes_along_j else 1
-        parts = _column_parts(problem, shape, code.costs.total, workers) if len(problems) == 1 else 1
-        most[parts_axis], axes = ceil_div(shape.n, parts), [1 - parts_axis]
-    is_uneven = workers > 1 and isinstance(sink, Store) and (sink.band or sink.condensed)
-    units, others = (kernel.lanes, kernel.rows), shape.members * k_parts
-    spans = _spans(extents, most, units, axes, others, 4 * workers if is_uneven else workers)
+    spans = _task_spans(problems, shape, code, [nc, chunk], k_parts, workers)
     grid = (ceil_div(lanes, spans[0]), ceil_div(rows, spans[1]), k_parts)
-    if 1 in axes:
+    combines = problems[0].sink.combines_columns
+    if along_j or not combines:  # Otherwise the rows are folded, and their blocks affect the rounding.
         mc = even(spans[1], mc, kernel.rows)
         chunk = round_up(min(chunk, spans[1]), mc)
     sizes = Blocks(mc, even(spans[0], nc, kernel.lanes), kc)
     scratch = _scratch(code, cpu, sizes, chunk if depth > kc else 0)
-    workers = min(workers, shape.members * math.prod(grid))
-    return Schedule(code, sizes, chunk, grid, (spans[0], spans[1], depth), parts_axis, workers, scratch)
+    workers, parts = min(workers, shape.members * math.prod(grid)), grid[not along_j] if combines else 1
+    return Schedule(code, sizes, chunk, grid, (spans[0], spans[1], depth), parts, workers, scratch)

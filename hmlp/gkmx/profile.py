@@ -13,9 +13,9 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from hmlp.gkmx.options import Blocking
+from hmlp.gkmx.settings import Blocking
+from hmlp.jit.cpu import host
 from hmlp.jit.internals import user_config_dir
-from hmlp.microkernels.cpu import host
 from hmlp.microkernels.lower import cost
 from hmlp.ops.graph import Graph
 

@@ -8,7 +8,7 @@ import time
 from functools import cache
 from typing import Any
 
-from hmlp.gkmx.options import current
+from hmlp.gkmx.settings import current
 
 DELAY = 3.0  # Seconds before a bar appears unasked.
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from hmlp.gkmx.options import Blocking
 from hmlp.gkmx.plan import Schedule
-from hmlp.microkernels import jit, tile
-from hmlp.microkernels.cpu import Cpu
+from hmlp.gkmx.settings import Blocking
+from hmlp.jit import compiler
+from hmlp.jit.cpu import Cpu
+from hmlp.microkernels import tile
 
 
 class Plan:
@@ -36,15 +37,15 @@ class Plan:
         self.vectorized, self.reason = reason is None, reason
         self.blocking = Blocking(kernel.rows, kernel.lanes, *schedule.blocks, kernel.unroll)
         self.threads = schedule.workers
-        self.grid = (rows, lanes, depth) if kernel.lanes_along_j else (lanes, rows, depth)
+        self.grid = (rows, lanes, depth) if kernel.ending.lanes_along_j else (lanes, rows, depth)
         self.scratch_bytes = schedule.workers * schedule.scratch.total
 
     @cached_property
     def assembly(self) -> str:
-        return jit.assembly(tile.generate(self._kernel), self._cpu.target)
+        return compiler.assembly(tile.generate(self._kernel), self._cpu.target)
 
     def __repr__(self) -> str:
-        sizes, axis = self.blocking, "n" if self._kernel.lanes_along_j else "m"
+        sizes, axis = self.blocking, "n" if self._kernel.ending.lanes_along_j else "m"
         grid = " x ".join(map(str, self.grid))
         return "\n".join(
             [

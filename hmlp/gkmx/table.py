@@ -1,77 +1,125 @@
-"""The layout of a job: the array of int64 words that is all the loop nest knows of a problem.
+"""The records of a job's table, which is all that the loop nest knows of a problem.
 
-header | one record for each problem | one record for each worker | captured values
+    Job | for each problem: Entry, its views, its batch axes | for each worker: Worker, its views | captured values
+
+A batch axis is its length, and then its byte stride in each view. The last axis comes first.
 """
 
-from hmlp.microkernels import frame
+from ctypes import Structure, sizeof
 
-# The header follows the words that generated code reads.
-(
-    PACKER,  # Addresses of code.
-    SWEEP,
-    FAST_SWEEP,  # For blocks without a hazardous element; 0 if there is none.
-    TILE_ROWS,  # MR
-    TILE_LANES,  # NR
-    TILE_PITCH,  # Bytes in one row of a tile.
-    ROW_BLOCK,  # MC
-    LANE_BLOCK,  # NC
-    DEPTH_BLOCK,  # KC
-    ROW_CHUNK,  # Rows that go through every pass before the next ones do; a multiple of MC.
-    LANE_ACCESS,  # One of the four below.
-    STREAMS,  # Whether one sweep may take many slivers.
-    STEP_COST,  # Of one element.
-    FINISH_COST,
-    BUDGET,  # The cost after which workers return to Python.
-    STOP,  # Set by the first worker that has reason to.
-    TASKS,
-    GRAB,  # Tasks that a worker takes at a time.
-    NEIGHBOURS,  # The length of each row's heap, or 0.
-    HIT_ROOM,  # A worker returns to Python when it holds more hits than this.
-    AXES,  # Of the grid of tasks: the batch axes, then depth, rows and lanes.
-    VIEW_COUNT,
-    PROBLEMS,
-    PROBLEMS_AT,  # In words from the start of the job.
-    PROBLEM_WORDS,
-    WORKERS_AT,
-    WORKER_WORDS,
-    SCRATCH,  # Address of the first worker's scratch, which begins with the panel of lanes.
-    SCRATCH_BYTES,
-    ROWS_AT,  # In bytes from the start of a worker's scratch.
-    TILES_AT,
-    BUFFER_AT,
-    STAGE_AT,  # Where slivers wait to be converted.
-    STAGE_BYTES,  # For each source array.
-    SIDES,
-) = range(frame.SHARED_WORDS, frame.SHARED_WORDS + 35)
+from hmlp.jit.records import Address, reader, record
+from hmlp.microkernels.frame import Frame, Shared, View
+
 # The lane operand is packed; or read where it lies, but for a ragged last sliver; or never packed.
 PACK, IN_PLACE, PREPACKED, TRANSPOSED = range(4)
 
-# SIDES holds these for the lane operand, and then for the row operand.
-FIRST_VIEW, SOURCES, PACKED_SIZE, IS_STAGED, CONVERTER, SIDE_WORDS = range(6)
 
-NEXT_GRAB = SIDES + 2 * SIDE_WORDS + 8  # Written by all workers, so on a cache line of its own.
-ITEM_SIZES = NEXT_GRAB + 8  # One for each view. The header ends with them.
+@record
+class Side(Structure):
+    """How one operand becomes slivers."""
 
-# A problem's record. EXTENTS and SPANS (a task's share) are each (lanes, rows, depth). After the GRID's
-# lengths come the views, each followed by its byte strides over the grid's axes.
-FIRST_TASK, FIRST_BATCH, EXTENTS, SPANS, GRID = 0, 1, 2, 5, 8
+    first_view: int
+    sources: int  # How many views it has.
+    sliver_width: int  # NR or MR.
+    packed_size: int  # Of one element.
+    panel_at: int  # In bytes from the start of a worker's scratch.
+    converter: Address  # Or 0.
+    is_staged: int  # Whether the converter changes the elements, and so reads them from the stage.
+    slot: int  # Of its `prepare`, in bytes into `Slots`.
 
-# A worker's record: all that it needs to resume after a return to Python. Its frame follows.
-(
-    TASK,
-    LAST_TASK,
-    STEP,  # Within the task.
-    STEPS,
-    DONE,  # Elements times depth, for the progress bar.
-    LANE_BEGIN,
-    LANE_END,
-    ROW_BEGIN,
-    ROW_END,
-    DEPTH_BEGIN,
-    DEPTH_END,
-    LANE_HELD,  # Which block is packed.
-    ROW_HELD,
-    LANE_HAZARD,  # Whether that block has a hazardous element.
-    ROW_HAZARD,
-    FRAME,
-) = range(16)
+
+@record
+class Job(Structure):
+    shared: Shared
+    packer: Address
+    sweep: Address
+    fast_sweep: Address  # For blocks without a hazardous element; 0 if there is none.
+    lane_side: Side
+    row_side: Side
+    lanes_along_j: int
+    lane_access: int
+    streams: int  # Whether one sweep may take many slivers.
+    tile_pitch: int  # Bytes in one row of a tile.
+    row_block: int  # MC
+    lane_block: int  # NC
+    depth_block: int  # KC
+    row_chunk: int  # Rows that go through every pass before the next ones do; a multiple of MC.
+    step_cost: int  # Of one element.
+    finish_cost: int
+    budget: int  # The cost after which workers return to Python.
+    tasks: int
+    grab: int  # Tasks that a worker takes at a time.
+    counter_at: int  # Of the grabs so far. All workers write it, so it has a cache line to itself.
+    parts_along_depth: int  # Whether partial results are by tasks along k, rather than along j.
+    views: int
+    batch_axes: int
+    entries: int
+    entries_at: int  # These and `counter_at` count bytes from the start of the job.
+    entry_bytes: int
+    workers_at: int
+    worker_bytes: int
+    scratch: Address  # The first worker's.
+    scratch_bytes: int
+    tiles_at: int  # These count bytes from the start of a worker's scratch.
+    buffer_at: int
+    stage_at: int  # Where slivers wait to be converted.
+    stage_bytes: int  # For each source array.
+
+
+@record
+class Cut(Structure):
+    """An axis, in `count` tasks of length `span`."""
+
+    extent: int
+    span: int
+    count: int
+
+
+@record
+class Entry(Structure):
+    """One problem."""
+
+    first_task: int
+    first_batch: int
+    lanes: Cut
+    rows: Cut
+    depth: Cut
+    row_edges: Address  # These are the arrays of `Ranges`, or 0. Its blocks are then the tasks along i.
+    range_edges: Address
+    columns: Address
+
+
+@record
+class Span(Structure):
+    begin: int
+    end: int
+
+
+@record
+class Packed(Structure):
+    """What an operand's panel holds."""
+
+    block: int  # -1 for nothing.
+    is_hazardous: int
+
+
+@record
+class Worker(Structure):
+    """All that a worker needs to resume after a return to Python."""
+
+    frame: Frame
+    scratch: Address
+    tasks: Span  # Those that it has taken, and not yet begun.
+    ranges: Span  # The addresses of the task's ranges of columns that it has not yet begun.
+    steps: Span  # Those left in the current rectangle,
+    lanes: Span  # which is this.
+    rows: Span
+    depth: Span
+    packed_lanes: Packed
+    packed_rows: Packed
+    done: int  # Terms, for the progress bar.
+
+
+ENTRY_BYTES, SPAN_BYTES, WORKER_BYTES = sizeof(Entry), sizeof(Span), sizeof(Worker)
+HAZARD_AT = Packed.is_hazardous.offset  # type: ignore[attr-defined]
+job_at, entry_at, span_at, view_at, worker_at = map(reader, (Job, Entry, Span, View, Worker))

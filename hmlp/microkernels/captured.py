@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.microkernels.ir import I32, I64, POINTER, Value, Variable
+from hmlp.jit.ir import I32, I64, POINTER, Value, Variable
 from hmlp.microkernels.lanes import Planes, each_lane, plane_dtypes
 from hmlp.ops.graph import Native, Op
 
@@ -21,6 +21,11 @@ _CELL = 16
 _PADDING = [bytes(_CELL - size) for size in range(_CELL + 1)]
 _pair = struct.Struct("QQ").pack
 _word_at = ctypes.c_size_t.from_address
+
+
+def data_address(array: np.ndarray) -> int:
+    """NumPy's ABI puts it first in the array's object. Reading it there is ten times quicker than `.ctypes`."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 def encode(op: Op) -> bytes:
@@ -32,16 +37,12 @@ def encode(op: Op) -> bytes:
     strides: tuple[int, ...] = ()
     for value in values:
         if isinstance(value, np.ndarray):
-            # PyArray_DATA: the first field after the object's header. `value.ctypes.data` is far slower.
-            data = _word_at(id(value) + object.__basicsize__).value
-            parts.append(_pair(data, _CELL * len(values) + 8 * len(strides)))
+            parts.append(_pair(data_address(value), _CELL * len(values) + 8 * len(strides)))
             strides += value.strides
         elif isinstance(value, Native):
             parts.append(_pair(value.address, value.context))
-        elif isinstance(value, np.generic):
-            parts += value, _PADDING[value.itemsize]
         else:
-            raise TypeError("an op captures an array on a GPU, but the operands are on the host")
+            parts += value, _PADDING[value.itemsize]
     if strides:
         parts.append(struct.pack(f"{len(strides)}q", *strides))
     return b"".join(parts)

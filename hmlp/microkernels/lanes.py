@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from hmlp.microkernels.ir import F64, I64, Value, Variable
+from hmlp.jit.ir import F64, I64, Value, Variable
 
 Planes = tuple[Value, ...]  # A real value is one plane; a complex value is (real, imaginary).
 

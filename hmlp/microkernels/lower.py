@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hmlp.microkernels import arithmetic, complexes, exponentials
-from hmlp.microkernels.captured import Array, Callee, encode, parameter
-from hmlp.microkernels.ir import BOOL, I64, U8, Function, Value
+from hmlp.jit.ir import BOOL, I64, U8, Function, Value
+from hmlp.microkernels.captured import Array, Callee, parameter
 from hmlp.microkernels.lanes import Planes, plane_dtypes
+from hmlp.microkernels.math import arithmetic, complexes, exponentials
 from hmlp.ops.graph import Graph, Node
-
-__all__ = ["Planes", "Scope", "cost", "encode"]
 
 _COSTS = {
     name: instructions
@@ -41,7 +39,7 @@ def cost(graph: Graph) -> int:
     )
 
 
-def _cast(x: Planes, dtype: np.dtype) -> Planes:
+def cast(x: Planes, dtype: np.dtype) -> Planes:
     if dtype.kind == "c":
         part = plane_dtypes(dtype)[0]
         return x[0].cast(part), x[1].cast(part) if len(x) == 2 else x[0].code.constant(0, part, x[0].lanes)
@@ -54,7 +52,7 @@ def _compute(node: Node, args: list[Planes]) -> Planes:
     """A node that depends on its arguments alone."""
     match node.op:
         case "cast":
-            return _cast(args[0], node.dtype)
+            return cast(args[0], node.dtype)
         case "bitcast":
             x = args[0][0].cast(U8) if args[0][0].dtype == BOOL else args[0][0]
             return (x.ne(0) if node.dtype == BOOL else x.view(node.dtype),)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hmlp.microkernels.ir import F32, I32, Value, Variable
-from hmlp.microkernels.lower import Planes
+from hmlp.jit.ir import BOOL, F32, I32, U8, Value, Variable, suffix
+from hmlp.microkernels.lanes import Planes, plane_dtypes
 
 
 class Members:
@@ -34,16 +34,12 @@ def computed_as(dtype: np.dtype) -> np.dtype:
     return F32 if dtype.char == "e" else dtype.newbyteorder("=")
 
 
-def plane_dtypes(dtypes: Sequence[np.dtype]) -> list[np.dtype]:
-    return [p for d in dtypes for p in ([np.dtype(f"f{d.itemsize // 2}")] * 2 if d.kind == "c" else [d])]
-
-
 def load_members(address: Value, dtypes: Sequence[np.dtype], lanes: int, width: int = 0) -> list[Planes]:
     """Reads `lanes` elements from each plane. Planes are `width` elements long, by default `lanes`."""
     members, offset = [], 0
     for dtype in dtypes:
         planes = []
-        for plane in plane_dtypes([dtype]):
+        for plane in plane_dtypes(dtype):
             planes.append((address + offset).load(plane, lanes))
             offset += plane.itemsize * (width or lanes)
         members.append(tuple(planes))
@@ -76,7 +72,7 @@ def _to_half(single: Value) -> Value:
 
 def read(address: Value, dtype: np.dtype, lanes: int) -> Planes:
     """Adjacent elements of a NumPy array, as `computed_as(dtype)`."""
-    planes = plane_dtypes([dtype.newbyteorder("=")])
+    planes = plane_dtypes(dtype.newbyteorder("="))
     plane, count = planes[0], lanes * len(planes)
     if dtype.isnative and dtype.char != "e":
         flat = address.load(plane, count)
@@ -87,8 +83,8 @@ def read(address: Value, dtype: np.dtype, lanes: int) -> Planes:
     return tuple(flat.shuffle(range(part, count, 2)) for part in range(2)) if dtype.kind == "c" else (flat,)
 
 
-def write(address: Value, dtype: np.dtype, value: Planes, lanes: int) -> None:
-    """The inverse of `read`."""
+def write(address: Value, dtype: np.dtype, value: Planes, lanes: int, mask: Value | None = None) -> None:
+    """The inverse of `read`. With a mask, the other lanes' memory is not touched."""
     flat = value[0].broadcast(lanes)
     if dtype.kind == "c" and lanes == 1:
         flat = flat.broadcast(2).shuffle([0, 2], value[1].broadcast(2))
@@ -97,7 +93,14 @@ def write(address: Value, dtype: np.dtype, value: Planes, lanes: int) -> None:
         flat = flat.shuffle(order, value[1].broadcast(lanes))
     if dtype.char == "e":
         flat = _to_half(flat)
-    address.store(flat if dtype.isnative else flat.view(f"u{flat.dtype.itemsize}").intrinsic("bswap"))
+    if not dtype.isnative:
+        flat = flat.view(f"u{flat.dtype.itemsize}").intrinsic("bswap")
+    if mask is None or lanes == 1:  # The first lane is always live.
+        return address.store(flat)
+    flat = flat.cast(U8) if flat.dtype == BOOL else flat
+    mask = mask.shuffle([n * lanes // flat.lanes for n in range(flat.lanes)])
+    alignment = address.code.constant(1, I32)
+    address.code.call_void(f"llvm.masked.store.{suffix(flat.dtype, flat.lanes)}.p0", flat, address, alignment, mask)
 
 
 def copy_element(target: Value, source: Value, size: int) -> None:

@@ -1,4 +1,4 @@
-"""What the tile loop and the epilogues share: a kernel's description, and access to its arguments."""
+"""What the tile loop and the epilogues share: a micro-kernel's description, and access to its arguments."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hmlp.microkernels import frame
-from hmlp.microkernels.ir import I32, I64, POINTER, Function, Value
-from hmlp.microkernels.lower import Planes, Scope, cost
+from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value
+from hmlp.jit.records import Fields
+from hmlp.microkernels.frame import VIEW_BYTES, Frame, Shared, Slots, View
+from hmlp.microkernels.lanes import Planes
+from hmlp.microkernels.lower import Scope, cost
 from hmlp.microkernels.memory import load_members
 from hmlp.ops.graph import Graph
+from hmlp.ops.rewrite import guarded
 
 _WORTH_INTERLEAVING = range(16, 120)  # Costs of a row: a long chain, yet quick to compile many times.
 _CHAINS = 8  # Vectors in flight: enough to hide the latency of exp.
@@ -21,24 +24,33 @@ _CHAINS = 8  # Vectors in flight: enough to hide the latency of exp.
 FLOAT32_RUN = 24
 
 
-class Kernel(NamedTuple):
+class Ending(NamedTuple):
+    """How a sink takes finished tiles."""
+
+    epilogue: type[Epilogue]
+    lanes_along_j: bool
+    dtypes: tuple[np.dtype, ...]  # Of the arrays that the epilogue works on.
+    reduce: Graph | None = None  # `opreduce`, for an epilogue that folds.
+    # Where that keeps its total in wider dtypes: the merge of a short run into the total, and a run's start.
+    total: tuple[Graph, float] | None = None
+
+
+class Microkernel(NamedTuple):
     """All that the machine code of a sweep depends on."""
 
     step: Graph
-    step_slot: int  # frame.STEP or frame.SHORTCUT.
+    step_slot: str  # "step" or "shortcut".
     finish: Graph
     state: tuple[np.dtype, ...]  # Of the members of v.
     lane_dtype: np.dtype  # Of the packed operands.
     row_dtype: np.dtype
-    lanes_along_j: bool
     rows: int  # The tile.
     lanes: int
     unroll: int
     vector: int  # Lanes in one register; `lanes` is this times a power of two.
     start: tuple[np.dtype, ...]  # Of the arrays that v starts from, if any.
-    epilogue: str  # A key of epilogues.EPILOGUES.
-    out: tuple[np.dtype, ...]  # Of the epilogue's arrays.
-    reduce: Graph | None
+    ending: Ending
+    is_restricted: bool  # Whether the domain leaves pairs out.
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
@@ -49,7 +61,9 @@ class Kernel(NamedTuple):
         return self.lanes * sum(dtype.itemsize for dtype in self.state)
 
 
-class View(NamedTuple):
+class Array(NamedTuple):
+    """A `View` that is held in registers."""
+
     address: Value
     lane_stride: Value
     row_stride: Value
@@ -62,64 +76,76 @@ def named(prefix: str, members: Sequence[Planes]) -> dict[str, Planes]:
     return {f"{prefix}{n}": member for n, member in enumerate(members)}
 
 
-def word(base: Value, index: Value | int, dtype: np.dtype = I64) -> Value:
-    return (base + index * 8).load(dtype)
-
-
-def scope(graph: Graph, slot: Value | int, own: Value, job: Value, live: Value | None) -> Scope:
-    """Starts to evaluate the op in `slot`, given a worker's frame and the job."""
-    return Scope(own.code, graph, job + word(job, slot + frame.VALUES), own + (slot + frame.FAULTS) * 8, live)
+def scope(graph: Graph, slot: Value | int, frame: Value, shared: Value, live: Value | None) -> Scope:
+    """Starts to evaluate the op whose field lies `slot` bytes into `Slots`."""
+    values = shared + (shared + Shared.values.offset + slot).load(I64)  # type: ignore[attr-defined]
+    return Scope(frame.code, graph, values, Fields(Frame, frame).address_of("faults") + slot, live)
 
 
 class Sweep:
-    """The function `sweep(frame, job)` while it is being written."""
+    """The function `sweep(frame, shared)` while it is being written."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Microkernel) -> None:
+        self.kernel, self.pitch = kernel, kernel.pitch
         self.code = code = Function("sweep", [POINTER, POINTER])
-        self.frame, self.job = code.arguments
-        self.first_lane, self.lanes = self.word(frame.FIRST_LANE), self.word(frame.LANES)
-        self.first_row, self.rows = self.word(frame.FIRST_ROW), self.word(frame.ROWS)
-        self.first_p, self.depth = self.word(frame.FIRST_P), self.word(frame.DEPTH)
-        self.lane_step = self.word(frame.LANE_STEP)
-        self.live = code.vector(range(kernel.lanes), I32) < self.lanes.cast(I32)
-        self.pitch = kernel.pitch
+        self.frame, self.shared = Fields(Frame, code.arguments[0]), Fields(Shared, code.arguments[1])
+        self.first_lane, self.lanes = self.frame.first_lane, self.frame.lanes
+        self.first_row, self.rows = self.frame.first_row, self.frame.rows
+        self.first_p, self.depth, self.lane_step = self.frame.first_p, self.frame.depth, self.frame.lane_step
+        self._band = self.shared.band_low - self.first_lane, self.shared.band_high + 1 - self.first_lane
+        self._lane_numbers = code.vector(range(kernel.lanes), I32)
+        self.live = self._lane_numbers < self.lanes.cast(I32)
         # A sum along j takes several tiles at a time, so that its loop is long and its state moves seldom.
-        tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.epilogue in ("FoldRows", "Weigh") else 1
+        tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.ending.epilogue.sums_rows else 1
         self.window_rows = tiles * kernel.rows
         self.window = code.buffer(self.window_rows * self.pitch)  # The temporary that epilogues read.
 
-    def word(self, index: int, dtype: np.dtype = I64) -> Value:
-        return word(self.frame, index, dtype)
+    def view_address(self, number: int) -> Value:
+        return self.frame.views + number * VIEW_BYTES
 
-    def view(self, number: int) -> View:
-        first = frame.VIEWS + frame.VIEW_WORDS * number
-        return View(self.word(first, POINTER), self.word(first + 1), self.word(first + 2))
+    def array(self, number: int) -> Array:
+        view = Fields(View, self.view_address(number))
+        return Array(view.address, view.across, view.along)
 
-    def scope(self, graph: Graph, slot: int) -> Scope:
-        return scope(graph, slot, self.frame, self.job, self.live)
+    def scope(self, graph: Graph, slot: str, *, is_masked: bool = True) -> Scope:
+        frame, shared = self.code.arguments
+        return scope(graph, getattr(Slots, slot).offset, frame, shared, self.live if is_masked else None)
 
-    def is_whole(self, view: View, dtype: np.dtype) -> Value:
-        """Whether one vector access covers the sliver's lanes in this view."""
-        return self.lanes.eq(self.kernel.lanes) & view.lane_stride.eq(dtype.itemsize)
+    def pair_scope(self, graph: Graph, slot: str) -> Scope:
+        """For an op that must raise nothing outside the domain. It is to be given `exists` as an input."""
+        return self.scope(guarded(graph) if self.kernel.is_restricted else graph, slot)
 
-    def prefetch_tile(self, view: View, dtype: np.dtype, row: Value) -> None:
+    def lanes_of(self, row: Value) -> tuple[Value, Value]:
+        """Where the lanes whose pairs exist begin and end, in this row."""
+        if not self.kernel.is_restricted:
+            return self.code.constant(0, I64), self.lanes
+        begin, end = ((row + bound).intrinsic("smax", 0).intrinsic("smin", self.lanes) for bound in self._band)
+        return begin, end
+
+    def exists(self, row: Value) -> Value:
+        """The same as a mask."""
+        if not self.kernel.is_restricted:
+            return self.live
+        begin, end = self.lanes_of(row)
+        return (self._lane_numbers >= begin.cast(I32)) & (self._lane_numbers < end.cast(I32))
+
+    def prefetch_tile(self, array: Array, dtype: np.dtype, row: Value) -> None:
         size = self.kernel.lanes * dtype.itemsize
         for n in range(self.kernel.rows):
-            address = view.at(self.first_lane, row + n)
+            address = array.at(self.first_lane, row + n)
             for offset in [*range(0, size, 64), size - 1]:
                 (address + offset).prefetch()
 
     def begin_finish(self) -> None:
         """Evaluates the part of `opkernel` that all rows of the sweep share."""
-        name = "j" if self.kernel.lanes_along_j else "i"
+        name = "j" if self.kernel.ending.lanes_along_j else "i"
         index = self.code.vector(range(self.kernel.lanes), I64) + self.first_lane
-        inputs = {name: (index,), "batch": (self.word(frame.BATCH),)}
-        self._finish = self.scope(self.kernel.finish, frame.FINISH).given(inputs, consecutive=name)
+        inputs = {name: (index,), "batch": (self.frame.batch,)}
+        self._finish = self.pair_scope(self.kernel.finish, "finish").given(inputs, consecutive=name)
 
     def finished(self, row: Value, state: Sequence[Planes]) -> Sequence[Planes]:
-        index = {"i" if self.kernel.lanes_along_j else "j": (row,)}
-        return self._finish.given(index | named("v", state)).results
+        inputs = {"i" if self.kernel.ending.lanes_along_j else "j": (row,), "exists": (self.exists(row),)}
+        return self._finish.given(inputs | named("v", state)).results
 
     def _evaluate(self, first: Value, n: Value) -> Sequence[Planes]:
         state = load_members(self.window + n * self.pitch, self.kernel.state, self.kernel.lanes)
@@ -131,7 +157,7 @@ class Sweep:
         Costly rows are taken several at a time, so the caller's body may be written more than once.
         """
         code, kernel, together = self.code, self.kernel, 1
-        row_cost = cost(kernel.finish) + (cost(kernel.reduce) if kernel.reduce else 0)
+        row_cost = cost(kernel.finish) + (cost(kernel.ending.reduce) if kernel.ending.reduce else 0)
         if self.window_rows > kernel.rows and row_cost in _WORTH_INTERLEAVING:
             together = max(1, min(4, _CHAINS * kernel.vector // kernel.lanes))
         done = code.constant(0, I64)
@@ -142,3 +168,41 @@ class Sweep:
                 for offset, results in enumerate(values):
                     yield first + n + offset, results
             done = end
+
+
+class Epilogue:
+    """What becomes of a finished tile. Only the lanes that `Sweep.exists` marks may reach a result.
+
+    It writes its code in three places: before the sweep (its constructor), after each window of tiles on the
+    last pass (`consume`) and after the sweep (`close`).
+    """
+
+    streams_out = False  # Whether it only writes each tile to memory, so that the fold sets the pace.
+    sums_rows = False  # Whether it adds up consecutive rows.
+    most_rows = 1 << 30  # In a block.
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.code, self.kernel, self.dtypes = sweep, sweep.code, sweep.kernel, sweep.kernel.ending.dtypes
+        self.arrays = [sweep.array(len(sweep.kernel.start) + n) for n in range(len(self.dtypes))]
+
+    @staticmethod
+    def buffer_bytes(kernel: Microkernel, rows: int, lanes: int) -> int:
+        """The scratch that one worker needs for blocks of that size."""
+        return 0
+
+    def prefetch(self, first: Value) -> None:
+        """Runs before the last pass over the tile that begins at row `first`."""
+
+    def needs(self, tile: Sequence[Sequence[Planes]], first: Value, is_final: Value) -> Value:
+        """Whether a tile has to leave its registers at all. `is_final`: it is whole, and this is the last pass."""
+        return self.code.constant(1, BOOL)
+
+    def destination(self, first: Value, rows: Value) -> tuple[Value, Value, Value]:
+        """Whether storing the registers completes the tile; where they go; the bytes between rows."""
+        return self.code.constant(0, BOOL), self.sweep.window, self.code.constant(self.sweep.pitch, I64)
+
+    def consume(self, first: Value, rows: Value) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Runs after the last tile."""

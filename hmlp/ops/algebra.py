@@ -168,7 +168,7 @@ def _product(
             (op1, init_v, start),
             lambda: _fold(op1, "op1", term.form, init_v, "init_v", acc, start, types_only),
         )
-        return fold._replace(step=compose(fold.step, term.op, fold.known == "add")), state
+        return compose(fold, term.op), state
 
     return remembered(("product", types_only), (a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start), build)
 

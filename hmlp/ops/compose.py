@@ -1,21 +1,29 @@
-"""Joins `op2` and `op1` into the one step that the micro-kernel repeats."""
+"""Joins graphs: above all `op2` and `op1`, into the one step that the micro-kernel repeats."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from hmlp.ops.builder import Builder
-from hmlp.ops.graph import Graph, Op
+from hmlp.ops.builder import TRUE, Builder
+from hmlp.ops.graph import Fold, Graph, Op
+from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import CACHED_TRACES
 
 
-def compose(op1: Op, op2: Op, fuse: bool) -> Op:
-    """op1, which takes c0.. and x0.., as a function of v0.. and op2's inputs. `fuse` if it is an add."""
-    graph, slots = _compose(op1.graph, op2.graph, len(op2.values), fuse)
-    values = op2.values + op1.values
-    return Op(graph, tuple([values[slot] for slot in slots]), op2.errors + op1.errors)
+def _with_values(graph: Graph, slots: list[int], *ops: Op) -> Op:
+    """The op of a graph that `Builder.finish` made from these, whose values it numbered in a row."""
+    values = [value for op in ops for value in op.values]
+    return Op(graph, tuple([values[slot] for slot in slots]), tuple([error for op in ops for error in op.errors]))
+
+
+def compose(fold: Fold, op2: Op) -> Fold:
+    """The fold, whose step takes c0.. and x0.., with a step that takes v0.. and op2's inputs instead."""
+    op1 = fold.step
+    step = _with_values(*_compose(op1.graph, op2.graph, len(op2.values), fold.known == "add"), op2, op1)
+    return fold._replace(step=step, combine=op1.graph, term=op2.graph)
 
 
 @functools.lru_cache(CACHED_TRACES)
@@ -46,8 +54,7 @@ def _fused(b: Builder, total: int, term: int) -> int:
 
 def with_inputs(op: Op, dtypes: dict[str, np.dtype]) -> Op:
     """The op, taking inputs of these dtypes and first casting them to those that it was traced with."""
-    graph, slots = _with_inputs(op.graph, tuple([dtypes[name] for name in op.graph.inputs]))
-    return Op(graph, tuple([op.values[slot] for slot in slots]), op.errors)
+    return _with_values(*_with_inputs(op.graph, tuple([dtypes[name] for name in op.graph.inputs])), op)
 
 
 @functools.lru_cache(CACHED_TRACES)
@@ -58,3 +65,34 @@ def _with_inputs(graph: Graph, dtypes: tuple[np.dtype, ...]) -> tuple[Graph, lis
         for (name, dtype), source in zip(graph.inputs.items(), dtypes, strict=True)
     }
     return b.finish(*b.inline(graph, inputs, 0))
+
+
+def followed(first: Op, second: Op) -> Op:
+    """The op that gives the results of `first` to `second` as v0.."""
+    return _with_values(*_followed(first.graph, second.graph, len(first.values)), first, second)
+
+
+@functools.lru_cache(CACHED_TRACES)
+def _followed(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]]:
+    b = Builder()
+    members, faults = b.inline(first, {}, 0)
+    results, more_faults = b.inline(second, {f"v{n}": member for n, member in enumerate(members)}, shift)
+    return b.finish(results, faults + more_faults)
+
+
+def weighted_sums(weights: Any) -> Fold:
+    """The fold over j whose member r adds up `x0 * weights[j, r]`."""
+    step, merge = _weighted_sums(weights.dtype, weights.shape[1])
+    zeros = (weights.dtype.type(0),) * weights.shape[1]
+    return Fold(Op(step, (weights,)), zeros, "add", zeros, Op(merge))
+
+
+@functools.cache
+def _weighted_sums(dtype: np.dtype, count: int) -> tuple[Graph, Graph]:
+    b = Builder()
+    states, terms = ([b.emit("input", dtype, (), f"{prefix}{r}") for r in range(count)] for prefix in "cx")
+    j = b.emit("input", INT64, (), "j")
+    weights = [b.emit("load", dtype, (TRUE, j, b.const(r, INT64)), 0) for r in range(count)]
+    steps = [b.math("fma", terms[0], weight, state) for weight, state in zip(weights, states, strict=True)]
+    merges = [b.math("add", state, term) for state, term in zip(states, terms, strict=True)]
+    return b.finish(steps, ())[0], b.finish(merges, ())[0]

@@ -7,7 +7,7 @@ Dtypes are native bool, integers, float32, float64, complex64 and complex128.
 =========  ======================  ============================================================
 op         args                    meaning
 =========  ======================  ============================================================
-input                              `attr` names it: a, b, p, i, j, batch, v0.., c0.., x0..
+input                              `attr` names it: a, b, p, i, j, batch, exists, v0.., c0.., x0..
 const                              the Python int `attr`, converted to the dtype
 param                              the NumPy scalar `Op.values[attr]`
 load       guard, index...         `Op.values[attr][index]` where guard holds, else anything. The
@@ -109,6 +109,19 @@ class Fold(NamedTuple):
     # Both are set where the terms may be regrouped and reordered. `merge` takes the states c0.. and x0..
     identity: tuple[np.generic, ...] | None = None
     merge: Op | None = None
+    # In a fold over p, the two graphs that `step` joins, for rules to match.
+    combine: Graph | None = None  # `op1`, which takes c0.. and x0..
+    term: Graph | None = None  # `op2`, which takes a, b and p.
+
+
+class Shortcut(NamedTuple):
+    """A cheaper step that gives the same result, from any v, while no operand element is hazardous.
+
+    The packer tests the elements, so the choice is made block by block at no extra pass over memory.
+    """
+
+    step: Op  # With the inputs and results of the fold's step.
+    hazard: Op  # Takes an element of a or b, as the fold sees it, as x0. Gives a bool.
 
 
 class Algebra(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp._gate import is_array, on_host
+from hmlp.gate.host import is_array, on_host
 
 Bounds = tuple[int, int]
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp._gate import is_array
+from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
 from hmlp.ops.recorder import Value

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp._gate import by_position, is_array, on_host
+from hmlp.gate.host import by_position, is_array, on_host
 from hmlp.ops import captured, code, kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import RANGE, WEAK

@@ -3,10 +3,11 @@
 A block has a width (rows of A, columns of B) and a depth (k). A sliver is `lanes` of that width,
 stored depth first, which is the order in which the micro-kernel reads it::
 
-    target[sliver, p, lane] = source[min(sliver * lanes + lane, width - 1), p]
+    target[sliver, p, lane] = source[picks[min(sliver * lanes + lane, width - 1)], p]
 
-The padding repeats the last element, so a padded lane only ever computes what a real one does. No byte
-outside the block is read, and up to 32 bytes after the last sliver are overwritten.
+Without a table of `picks`, picks[n] is n. The padding repeats the last element, so a padded lane only
+ever computes what a real one does. No byte outside the block is read, and up to 32 bytes after the last sliver
+are overwritten.
 """
 
 from __future__ import annotations
@@ -14,8 +15,12 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from hmlp.packing import raw
-from hmlp.packing.compiled import entry_point, internal
+import numpy as np
+
+from hmlp.jit import raw
+from hmlp.jit.compiled import entry_point, internal
+from hmlp.jit.cpu import host
+from hmlp.microkernels.frame import OVERRUN
 
 _BAND = 8  # Source rows read side by side: few enough for the hardware prefetcher and for L1's ways.
 
@@ -61,43 +66,70 @@ def _copy_slivers(target: int, source: int, along: int, slivers: int, depth: int
 
 
 @internal
-def _transpose_sliver(target: int, source: int, across: int, live: int, depth: int, lanes: int, size: int) -> None:
-    """A sliver that is contiguous along its depth, which is a multiple of the square's side."""
+def _line(block: Any, n: int) -> int:
+    """The address of the block's line n, which runs along the depth."""
+    source, across, width, picks = block
+    n = min(n, width - 1)
+    return source + across * (raw.words(picks)[n] if picks else n)
+
+
+@internal
+def _transpose_sliver(target: int, block: Any, first: int, depth: int, lanes: int, size: int) -> None:
+    """The sliver from line `first`. It is contiguous along its depth, which is a multiple of the square's side."""
+    _, across, _, picks = block
     side, pitch = 32 // size, lanes * size
     # Backwards, so that what a partial square writes past its row is overwritten by the first square.
     for lane in range((lanes - 1) // side * side, -1, -side):
-        first = min(lane, live - 1)
-        to, origin, last = target + lane * size, source + first * across, live - 1 - first
-        ahead = origin + lanes * across  # The same square of the next sliver.
+        n, to = first + lane, target + lane * size
+        low = (_line(block, n), _line(block, n + 1), _line(block, n + 2), _line(block, n + 3))
+        high = (_line(block, n + 4), _line(block, n + 5), _line(block, n + 6), _line(block, n + 7))
+        ahead = low[0] + lanes * across  # The same square of the next sliver, unless the lines are picked.
         for p in range(0, depth * size, 32):
             if size == 4:
-                raw.transpose4(to, pitch, origin + p, across, last)
+                raw.transpose4(to, pitch, low + high, p)
             else:
-                raw.transpose8(to, pitch, origin + p, across, last)
-            if p & 32 == 0:
-                for row in range(min(side, lanes - lane)):
-                    raw.prefetch(ahead + row * across + p)
+                raw.transpose8(to, pitch, low, p)
+            if p & 32 == 0 and not picks:
+                for line in range(min(side, lanes - lane)):
+                    raw.prefetch(ahead + line * across + p)
             to += side * pitch
 
 
-def _pack(target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int) -> None:
-    """`across` and `along` are the source's byte strides over the width and over the depth."""
-    pitch = lanes * size
-    whole = width // lanes if across == size else 0
+def _pack(
+    target: int, source: int, across: int, along: int, width: int, depth: int, lanes: int, size: int, picks: int
+) -> None:
+    """`across` and `along` are the source's byte strides over the width and over the depth. `picks` may be 0."""
+    block, pitch = (source, across, width, picks), lanes * size
+    whole = width // lanes if across == size and not picks else 0
     _copy_slivers(target, source, along, whole, depth, pitch)
     squares = depth - depth % (32 // size) if along == size and (size == 4 or size == 8) and lanes > 1 else 0
     for first in range(whole * lanes, width, lanes):
-        to, origin, live = target + first * depth * size, source + first * across, min(lanes, width - first)
+        to = target + first * depth * size
         if lanes == 1 and along == size and depth > 0:
-            _move(to, origin, depth * size)
+            _move(to, _line(block, first), depth * size)
             continue
         if squares:
-            _transpose_sliver(to, origin, across, live, squares, lanes, size)
+            _transpose_sliver(to, block, first, squares, lanes, size)
         for p in range(squares, depth):
             for lane in range(lanes):
-                _move(to + p * pitch + lane * size, origin + min(lane, live - 1) * across + p * along, size)
+                _move(to + p * pitch + lane * size, _line(block, first + lane) + p * along, size)
 
 
 @cache
 def packer() -> Any:
     return entry_point(_pack)
+
+
+def prepack(array: np.ndarray) -> np.ndarray:
+    """The rows of a 2-D array of native numbers as (slivers, depth, lanes), for `Operand.packed`."""
+    assert array.dtype.isnative and array.dtype.char not in "eFD", array.dtype
+    (width, depth), size = array.shape, array.itemsize
+    lanes = min(64, 2 * host().isa.vector_bytes // size)
+    padded = width + -width % lanes
+    memory = np.empty(padded * depth * size + OVERRUN + 64, np.uint8)
+    packed = memory[-memory.ctypes.data % 64 :][: padded * depth * size].view(array.dtype)
+    step = lanes * max(1, (1 << 24) // (lanes * max(depth, 1)))  # At a time, so that Ctrl-C is seen.
+    for first in range(0, width, step):
+        target, source = packed.ctypes.data + first * depth * size, array[first:].ctypes.data
+        packer().ctypes(target, source, *array.strides, min(step, width - first), depth, lanes, size, 0)
+    return packed.reshape(padded // lanes, depth, lanes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp._gate import is_array
+from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import MAX_TUPLE
 

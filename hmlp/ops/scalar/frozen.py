@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from hmlp._gate import by_position
+from hmlp.gate.host import by_position
 from hmlp.ops import code
 from hmlp.ops.graph import Native, Op
 from hmlp.ops.limits import MAX_TUPLE

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from hmlp._gate import by_position, is_array
+from hmlp.gate.host import by_position, is_array
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.limits import MAX_TUPLE
 from hmlp.ops.scalar import numbers, operations, runtime

@@ -1,0 +1,48 @@
+"""What a metric is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp.gate.arrays import Array
+from hmlp.pairs.metric import Metric
+from hmlp.pairs.wide import subtraction
+
+
+class Space(NamedTuple):
+    """Where distances are to be measured."""
+
+    dimension: int
+    dtype: np.dtype  # The float dtype to compute in.
+    given: tuple[np.dtype, np.dtype]  # The dtypes of X and Y.
+    population: tuple[Array, ...]  # The point sets from which defaults are estimated. Y is the last.
+    coordinates: np.dtype  # The dtype in which ops see the points: `dtype`, or `WIDE`.
+
+    @property
+    def difference(self) -> Callable[[Any, Any], Any]:
+        return subtraction(self.coordinates)
+
+
+class Quadratic(NamedTuple):
+    """Says that the distance grows with s, the sum of w[p] * (x[p] - y[p]) ** 2."""
+
+    w: np.ndarray | None
+    floor: Callable[[np.ndarray], np.ndarray]  # The least distance, before its rounding, at a given s.
+    distance: Callable[[Any], Any]  # The distance at a given s; for unit vectors, at a small one.
+    # Set for unit vectors: where 1 - x·y is at least this, it is the distance.
+    least_by_product: float | None = None
+
+
+class Formula(NamedTuple):
+    ops: Metric  # Right for all points.
+    # Rewrites each point, on its own, as the ops want it. Without it they get `Space.coordinates`.
+    embed: Callable[[Array], Array] | None = None
+    # Cheaper ops with the same results while the coordinates' `magnitudes` lie within `tame_range`.
+    tame: Metric | None = None
+    tame_range: tuple[float, float] = (0, 0)
+    finite_op1: Callable[[Any, Any], Any] | None = None  # A cheaper `op1` for finite coordinates.
+    quadratic: Quadratic | None = None
+    descending: bool = False  # Whether a greater value means a nearer point.

@@ -1,0 +1,124 @@
+"""The blocks of a product, with the batch axes and 1-D operands of `numpy.matmul`, and those of two point sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from hmlp.distributed.arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
+from hmlp.distributed.tasks import Key, Tasks
+from hmlp.pairs.metric import Metric
+from hmlp.pairs.points import point_sets
+from hmlp.pairs.problems import TracedMetric, algebra_of
+from hmlp.products.arguments import check_product, opN
+
+
+class Tile(NamedTuple):
+    """Where a block of the product lies."""
+
+    position: tuple[int, ...]  # Among the blocks, as (batch..., i, j).
+    spans: tuple[range, ...]  # Along the same axes.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.spans))
+
+
+def operand_pairs(A: Any, B: Any, out: Any) -> tuple[list[tuple[Source, Source]], bool]:
+    """The checked operands of each product, and whether the caller gave two lists of matrices."""
+    refuse_out(out)
+    both_lists = isinstance(A, list) and isinstance(B, list)
+    if not (both_lists and all(isinstance(x, np.ndarray | da.Array) and x.ndim == 2 for x in A + B)):
+        return [(as_source(A, "A"), as_source(B, "B"))], False
+    if len(A) != len(B):
+        raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
+    return [(as_source(A[q], f"A[{q}]"), as_source(B[q], f"B[{q}]")) for q in range(len(A))], True
+
+
+def refuse_out(out: Any) -> None:
+    if out is not None:
+        raise TypeError("out cannot be used, because the result is lazy; write it with dask.array.store")
+
+
+class Layout:
+    """op(A) as (batch..., m, k) and op(B) as (batch..., n, k), in blocks that agree.
+
+    `tile_itemsize` is what an element of the product takes. With `reduces`, the product's last axis is
+    folded; it is then always j, so the operands change places if B is 1-D.
+    """
+
+    def __init__(
+        self, trans_a: str, trans_b: str, A: Source, B: Source, tile_itemsize: int, reduces: bool = False
+    ) -> None:
+        product = check_product(trans_a, trans_b, stand_in(A), stand_in(B), None, reduces=reduces, device=False)
+        self.stack = product.a.shape[:-2]
+        a = _matrices(A, trans_a.upper() != opN, product.a.ndim)
+        b = _matrices(B, trans_b.upper() == opN, product.a.ndim)
+        # For each of i and j, whether the caller sees that axis.
+        self._kept = [A.ndim > 1, B.ndim > 1]
+        if product.folds_rows:
+            a, b, self._kept = b, a, self._kept[::-1]
+        chunks = choose_chunks(a, b, tile_itemsize=0 if reduces else tile_itemsize)
+        if len(chunks[-1]) > 1:  # Accumulators then pass from task to task, even in a reduction.
+            chunks = choose_chunks(a, b, tile_itemsize=tile_itemsize)
+        *batch, rows, columns, depth = chunks
+        self._a, self._b = blocked(a, [*batch, rows, depth]), blocked(b, [*batch, columns, depth])
+        self._chunks = chunks[:-2] if reduces else chunks[:-1]
+        self._spans = [spans(cuts) for cuts in chunks]
+
+    def rows(self) -> Iterator[list[Tile]]:
+        """The tiles of each block row."""
+        along = self._spans[:-1]
+        for outer in np.ndindex(*map(len, along[:-1])):
+            indices = [(*outer, j) for j in range(len(along[-1]))]
+            yield [Tile(index, tuple(map(list.__getitem__, along, index))) for index in indices]
+
+    def factors(self, tasks: Tasks, tile: Tile) -> list[tuple[Key, Key, int]]:
+        """For each block along k: the operands' keys, and its first p."""
+        *batch, i, j = tile.position
+        return [
+            (tasks.block(self._a, *batch, i, p), tasks.block(self._b, *batch, j, p), span.start)
+            for p, span in enumerate(self._spans[-1])
+        ]
+
+    def arrays(self, tasks: Tasks, results: dict[tuple[int, ...], Key], dtypes: Any) -> tuple[da.Array, ...]:
+        """The results in the shape that the caller sees."""
+        kept = self._kept[: len(self._chunks) - len(self.stack)]
+        index = (..., *(slice(None) if is_kept else 0 for is_kept in kept))
+        return tuple(array if all(kept) else array[index] for array in tasks.arrays(results, self._chunks, dtypes))
+
+
+def _matrices(x: Source, transposed: bool, ndim: int) -> Source:
+    x = x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
+    return x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
+
+
+def checked(X: Any, Y: Any) -> tuple[Source, Source]:
+    """As the local functions check them. `Y=None` gives X twice."""
+    X = as_source(X, "X")
+    Y = X if Y is None else as_source(Y, "Y")
+    point_sets(stand_in(X), stand_in(Y))
+    return X, Y
+
+
+def traced(metric: Any, X: Source, Y: Source) -> str | TracedMetric:
+    """A user's Metric as graphs. A name stays as it is."""
+    return TracedMetric(algebra=algebra_of(metric, X.dtype, Y.dtype)) if isinstance(metric, Metric) else metric
+
+
+def first_row(x: Source) -> np.ndarray:
+    """A stand-in on which parameters can be checked."""
+    return np.ones((1, *x.shape[1:]), x.dtype)
+
+
+class Blocks:
+    """`tile_itemsize` is what each pair's value takes, if those are kept."""
+
+    def __init__(self, X: Source, Y: Source, tile_itemsize: int = 0) -> None:
+        rows, columns, depth = choose_chunks(X, Y, tile_itemsize=tile_itemsize, whole_depth=True)
+        self.X = blocked(X, [rows, depth])
+        self.Y = self.X if Y is X and rows == columns else blocked(Y, [columns, depth])
+        self.rows, self.columns = spans(rows), spans(columns)

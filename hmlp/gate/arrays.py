@@ -1,0 +1,59 @@
+"""Arguments as arrays, on the host or a GPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.device import adopt
+from hmlp.gate.host import is_on_cuda, numeric, on_host
+
+Array = Any  # A numpy.ndarray or, where a function runs on a GPU, a cupy.ndarray.
+
+
+def as_array(x: Any, name: str, *, device: bool = False) -> Array:
+    """`x` as a plain numeric ndarray. With `device`, a CUDA array comes back as CuPy's and is not refused."""
+    if type(x) is np.ndarray:
+        return numeric(x, name)
+    if device and is_on_cuda(x, name):
+        return numeric(adopt(x, name), name)
+    return on_host(x, name)
+
+
+def as_points(x: Any, name: str, *, device: bool = False) -> Array:
+    """As `as_array`, for an argument whose rows are points."""
+    x = as_array(x, name, device=device)
+    if x.ndim == 1:
+        raise ValueError(
+            f"{name} must be 2-D, with one point in each row, but has shape {x.shape}; "
+            f"use {name}[None] for one point or {name}[:, None] for points with one coordinate"
+        )
+    if x.ndim != 2:
+        raise ValueError(f"{name} must be 2-D, with one point in each row, but has shape {x.shape}")
+    return x
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """The dtype in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether `x` is one of SciPy's sparse arrays. Does not import SciPy."""
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
+
+
+def same_device(**arrays: Array) -> None:
+    """Refuses gated arrays, given by their arguments' names, that lie on different devices. Skips None."""
+    if all(array is None or type(array) is np.ndarray for array in arrays.values()):
+        return
+    places = {name: _place(array) for name, array in arrays.items() if array is not None}
+    if len(set(places.values())) > 1:
+        found = ", ".join(f"{name} is on {place}" for name, place in places.items())
+        raise ValueError(f"the arrays must be on one device, but {found}; move them with cupy.asarray or cupy.asnumpy")
+
+
+def _place(array: Array) -> str:
+    return "the host" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"

@@ -1,0 +1,72 @@
+"""A CUDA array of any library becomes a CuPy array on the same memory. CuPy is imported only then."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+
+def library() -> ModuleType:
+    """CuPy."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError("arrays on a GPU need CuPy; install hmlp with its `cuda` extra") from error
+    return cupy
+
+
+class _Loan:
+    """Another library's memory, which that library reads, writes and frees with no regard for CuPy's stream.
+
+    CuPy's views of the memory keep the loan alive, and it ends only when the work queued on them has.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._stream = array, library().cuda.get_current_stream()
+        self.__cuda_array_interface__ = array.__cuda_array_interface__ | {"stream": None}
+        _LOANS.add(self)
+
+    def __del__(self) -> None:
+        self._stream.synchronize()
+
+
+_LOANS: weakref.WeakSet[_Loan] = weakref.WeakSet()
+
+
+def wait_if_borrowing() -> None:
+    """Waits for the current stream if another library's arrays are in use, since that library will not."""
+    if _LOANS:
+        library().cuda.get_current_stream().synchronize()
+
+
+def adopt(x: Any, name: str) -> Any:
+    """A CUDA array of any library as a CuPy array on the same memory."""
+    if not isinstance(x, library().ndarray):
+        try:
+            x = _borrowed(x)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TypeError(f"{name} cannot be read as a CUDA array: {error}") from error
+    # A misaligned access would poison the process's CUDA context.
+    if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
+        raise ValueError(f"{name} is not aligned to its {x.itemsize}-byte elements, as a GPU needs")
+    return x
+
+
+def _borrowed(x: Any) -> Any:
+    cupy, torch = library(), sys.modules.get("torch")
+    if hasattr(x, "__dlpack__"):
+        with cupy.cuda.Device(x.__dlpack_device__()[1]):
+            array = cupy.from_dlpack(x)  # CuPy's stream now waits for the work that x's library has queued.
+    else:
+        array = cupy.asarray(x)
+    with array.device:
+        if torch is not None and isinstance(x, torch.Tensor):
+            if x.is_neg():  # DLPack drops this flag.
+                raise ValueError("its negative bit is set, so its memory has the opposite sign; use .resolve_neg()")
+            stream = torch.cuda.current_stream(x.device)
+            if stream.cuda_stream == cupy.cuda.get_current_stream().ptr:  # One queue orders the work of both.
+                x.record_stream(stream)
+                return array
+        return cupy.asarray(_Loan(array))

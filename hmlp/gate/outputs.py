@@ -1,0 +1,65 @@
+"""Where results go: the checks of `out`, and new arrays that fit in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.device import library
+from hmlp.gate.host import is_on_cuda
+from hmlp.gate.overlap import any_two_overlap, overlaps_itself
+from hmlp.jit.limits import memory_limit
+
+_MEMORY = memory_limit()
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out") -> Array:
+    """A plain view of `out` for the engine to write. It has `dtype` in either byte order; None allows any."""
+    if not isinstance(out, np.ndarray) and not is_on_cuda(out, name):
+        raise TypeError(f"{name} must be an array that can be written in place, not {type(out).__name__}")
+    array = as_array(out, name, device=True)
+    if array.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {array.shape}, but the result has shape {tuple(shape)}")
+    if dtype is not None and native(array.dtype) != native(np.dtype(dtype)):
+        raise TypeError(f"{name} has dtype {array.dtype}, but the result has dtype {np.dtype(dtype)}")
+    if overlaps_itself(array):
+        raise ValueError(f"{name} overlaps itself: with strides {array.strides}, its elements share memory")
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    return array
+
+
+def check_disjoint(outs: Iterable[Array]) -> None:
+    """Refuses the members of a tuple or list `out` if two of them share memory."""
+    if any_two_overlap([out for out in outs if out.size]):
+        raise ValueError("two of the arrays in out overlap; each result needs memory of its own")
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: str = "") -> Array:
+    """An uninitialised array on the device of `like`. `hint` tells the user how to do without a huge one."""
+    dtype = np.dtype(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if like is not None and not isinstance(like, np.ndarray):
+            with like.device:
+                return library().empty(shape, dtype)
+        if size <= _MEMORY:
+            return np.empty(shape, dtype)
+    except MemoryError:
+        pass
+    raise MemoryError(
+        f"a {dtype} result of shape {tuple(shape)} takes {size / 2**30:,.1f} GiB and does not fit in memory"
+        + (f"; {hint}" if hint else "")
+    )
+
+
+def check_room(size: int, hint: str = "") -> None:
+    """Refuses host arrays of `size` bytes in all. `allocate` would grant each of them by itself."""
+    if size > _MEMORY:
+        raise MemoryError(
+            f"this call needs {size / 2**30:,.1f} GiB, which does not fit in memory" + (f"; {hint}" if hint else "")
+        )

@@ -1,0 +1,97 @@
+"""A kernel matrix as a SciPy linear operator."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from hmlp.gate.arrays import as_array
+from hmlp.kernels.registry import describe
+from hmlp.kernels.sums import sums
+from hmlp.pairs.metric import Metric
+from hmlp.pairs.points import point_sets
+from hmlp.pairs.results import rounded
+
+
+class KernelOperator(LinearOperator):
+    """``K + shift * I`` as a `scipy.sparse.linalg.LinearOperator` that never forms the kernel matrix K.
+
+    Each product is one `kernel_sum`, however many columns it has. The points are not copied.
+
+    Parameters
+    ----------
+    X : (m, d) array_like
+        The points of the rows.
+    Y : (n, d) array_like, optional
+        The points of the columns. Defaults to `X`.
+    kernel : str or Metric, default "rbf"
+        As for `kernel_matrix`.
+    shift : scalar, default 0
+        Added to the diagonal. Any other value than 0 needs m = n.
+    **params
+        As for `kernel_matrix`.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> from scipy.sparse.linalg import cg
+    >>> K = hmlp.KernelOperator([[0.0], [0.5]], kernel="epanechnikov", shift=0.25)
+    >>> K @ [1.0, 2.0]
+    array([2.75, 3.25])
+    >>> cg(K, [2.75, 3.25])[0].round(6)
+    array([1., 2.])
+    """
+
+    __module__ = "hmlp"  # Pickles name the class by its public path.
+
+    def __init__(self, X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, shift: Any = 0, **params: Any) -> None:
+        X, Y = point_sets(X, Y)
+        described, dtype = describe(X, Y, kernel, params)
+        shift = as_array(shift, "shift")
+        if shift.ndim:
+            raise ValueError(f"shift must be one number, but has shape {shift.shape}")
+        if shift and len(X) != len(Y):
+            raise ValueError(f"shift needs a square matrix, but X has {len(X)} rows and Y has {len(Y)}")
+        self._X, self._Y, self._kernel, self._params, self._shift = X, Y, kernel, params, shift.item()
+        super().__init__(np.result_type(dtype, self._shift), described.shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out SciPy's private attributes, which differ between its versions."""
+        return {name: value for name, value in vars(self).items() if name != "_xp"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        super().__init__(self.dtype, self.shape)
+
+    # From SciPy 1.18 on, each of the next four may get a stack of operands, along leading axes.
+
+    def _matmat(self, columns: Any) -> np.ndarray:
+        return self._product(columns, axis=-2, adjoint=False)
+
+    def _rmatmat(self, columns: Any) -> np.ndarray:
+        return self._product(columns, axis=-2, adjoint=True)
+
+    def _matvec(self, vector: Any) -> np.ndarray:
+        return self._product(vector, axis=-2 if vector.shape == (self.shape[1], 1) else -1, adjoint=False)
+
+    def _rmatvec(self, vector: Any) -> np.ndarray:
+        return self._product(vector, axis=-2 if vector.shape == (self.shape[0], 1) else -1, adjoint=True)
+
+    def _product(self, operand: Any, axis: int, adjoint: bool) -> np.ndarray:
+        """Multiplies all the vectors that lie along `axis` of the operand, in one sum."""
+        vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
+        columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
+        kernel, dtype = describe(self._X, self._Y, self._kernel, self._params, columns)
+        if adjoint:
+            kernel, columns = kernel.transposed(), columns.conj()
+        product = sums(kernel, columns)
+        if self._shift:
+            product = product + self._shift * columns.astype(product.dtype, copy=False)
+        product = rounded(product.conj() if adjoint else product, np.result_type(dtype, self._shift))
+        return np.moveaxis(product.reshape(len(product), *vectors.shape[1:]), 0, axis)
+
+
+__test__ = {"KernelOperator": KernelOperator.__doc__}  # doctest passes over a class that names another module.

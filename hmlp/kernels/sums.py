@@ -1,0 +1,165 @@
+"""A kernel's row sums: weighted, normalised or logarithmic, and safe from overflow and underflow."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.arrays import Array
+from hmlp.kernels.terms import Kernel, Term
+
+# The running peak moves only when an exponent passes it by more than this. Each move then shrinks the total
+# so far by a factor of e at least, so the rounding errors of a long rising row do not pile up.
+_SLACK = 1.0
+
+# Up to this many instructions, measuring each pair twice costs less than keeping a running peak.
+_CHEAP_MEASURE = 12
+
+_LARGEST_EXPONENT = 700.0  # exp of this and of its negative are normal float64 numbers.
+_HEADROOM = np.float64(2**32)  # More than the number of terms in a sum.
+
+
+def sums(kernel: Kernel, weights: Array | None, log_weights: Array | None = None) -> Array:
+    """The (m, r) products of the kernel's rows with `weights`, which default to one column of ones."""
+    if log_weights is not None:
+        if weights is not None:
+            weights, log_weights = _balanced(_in_use(weights, log_weights), log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights.astype(kernel.real, copy=False))
+    value = kernel.value()
+    if kernel.dtype.kind != "c":
+        return _real_sums(kernel, value, weights)
+    real = _real_sums(kernel, lambda t, i, j: value(t, i, j).real, weights)
+    return real + 1j * _real_sums(kernel, lambda t, i, j: value(t, i, j).imag, weights)
+
+
+def means(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> Array:
+    """As `sums`, with each row divided by its total."""
+    return ratios(lowered_sums(kernel, weights, log_weights)[0], weights is not None)
+
+
+def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | None) -> tuple[Array, Any, Array | None]:
+    """As `sums`, with each row's total as a last column, over exp(offset + peaks[i]). Gives those two as well.
+
+    The offset is one number, or a column with one for each row. There may be no peaks. An empty row's peak is
+    the least finite number.
+    """
+    offset: Any = 0.0
+    peaks = None
+    if log_weights is not None:
+        kernel, offset = _offset_by_row(kernel, log_weights)
+    if kernel.exponent is not None and (log_weights is None or not kernel.decays):
+        peaks = _peaks(kernel)
+        kernel = kernel.lowered(peaks)
+    if weights is None:
+        return sums(kernel, None), offset, peaks
+    ones = np.ones_like(weights, shape=(len(weights), 1))
+    columns = np.concatenate([_in_use(weights, log_weights), ones], axis=1)
+    if (abs(columns) > np.finfo(kernel.real).max / _HEADROOM).any():  # A sum can overflow where its mean does not.
+        columns, offset = columns / _HEADROOM, offset + math.log(_HEADROOM)
+    return sums(kernel, columns), offset, peaks
+
+
+def _offset_by_row(kernel: Kernel, log_weights: Array) -> tuple[Kernel, Array]:
+    """The weighted kernel, with row i over exp(offsets[i]), and those offsets as a float64 column.
+
+    In float32, an exponent of -0.09 plus a log weight of 1e6 is off by 0.03. So such sums serve only to find
+    each row's greatest. That offset is taken from the log weights, and then the kernel's exponents are added.
+    """
+    limits = np.finfo(kernel.real)
+    log_weights = np.minimum(log_weights.astype(kernel.real), limits.max)  # inf could not be taken from itself.
+    offsets = _peaks(kernel.scaled(log_weights))
+    # Unless rounding has moved an offset by about 1 or more, it is as good as the row's true peak.
+    coarse = 1 / float(limits.eps)
+    are_peaks = not any(((abs(x) > coarse) & np.isfinite(x)).any() for x in (offsets, log_weights))
+    offsets[offsets == limits.min] = 0  # An empty row.
+    return kernel.scaled(log_weights, offsets)._replace(decays=are_peaks), offsets.astype(np.float64)[:, None]
+
+
+def ratios(totals: Array, weighted: bool) -> Array:
+    """The means, from `lowered_sums`."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return (totals[:, :-1] if weighted else totals) / totals[:, -1:]
+
+
+def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
+    """The logarithm of each row's total, in float64."""
+    offset = 0.0
+    if log_weights is not None:
+        log_weights, offset = _recentred(log_weights, kernel.real)
+        kernel = kernel.scaled(log_weights)
+    factor, exponent, limits = kernel.factor, kernel.exponent, np.finfo(kernel.real)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if exponent is None:
+            return np.log(sums(kernel, None)[:, 0], dtype=np.float64)
+        if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
+            peaks = _peaks(kernel)
+            totals = sums(kernel.lowered(peaks), None)[:, 0]
+        else:
+            term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
+            peaks, totals = kernel.fold(term, _scaled_sum, (limits.min, np.float64(0)))
+        return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals, dtype=np.float64) + offset
+
+
+def _peaks(kernel: Kernel) -> Array:
+    """Each row's greatest exponent, or the least finite number."""
+    assert kernel.exponent is not None
+    return kernel.fold(kernel.exponent, _greater, np.finfo(kernel.real).min)[0]
+
+
+def _greater(c: Any, x: Any) -> Any:
+    return x if x > c else c
+
+
+def _scaled_sum(c: Any, x: Any) -> Any:
+    """The sum of two numbers, each given as (exponent, factor), for one exp."""
+    (peak, total), (exponent, factor) = c, x
+    gap = exponent - peak
+    rises = gap > _SLACK
+    ratio = np.exp(np.where(rises, -gap, gap))  # An `if` would trace one exp on each side.
+    return np.where(rises, exponent, peak), total * np.where(rises, ratio, 1) + factor * np.where(rises, 1, ratio)
+
+
+def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:
+    if weights is None:
+        return kernel.weigh(term, None)
+    if weights.dtype.kind != "c":
+        return kernel.weigh(term, weights.astype(kernel.real, order="C", copy=False))
+    pairs = np.result_type(kernel.real, np.complex64)
+    return kernel.weigh(term, weights.astype(pairs, order="C").view(kernel.real)).view(pairs)
+
+
+def _in_use(weights: Array, log_weights: Array | None) -> Array:
+    """With 0 for the points that are left out, whose weights may be NaN."""
+    if log_weights is None:
+        return weights
+    return np.where((log_weights == -math.inf)[:, None], weights.dtype.type(0), weights)
+
+
+def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:
+    """Takes out an offset that all the columns share, which would round away the kernel's own exponents.
+
+    Infinity becomes the largest number, so that it can be subtracted from itself.
+    """
+    finite = log_weights[np.isfinite(log_weights)]
+    offset = min(max(0.0, float(finite.min())), float(finite.max())) if finite.size else 0.0
+    return np.minimum(log_weights.astype(dtype) - offset, np.finfo(dtype).max), offset
+
+
+def _balanced(weights: Array, log_weights: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Moves the weights' sizes into their logarithms, so that an exp overflows only if its term does.
+
+    No logarithm more than doubles, and so neither does its rounding error.
+    """
+    weights = weights.astype(np.result_type(weights.dtype, np.float64))
+    log_weights = log_weights.astype(np.float64)
+    if not weights.size:
+        return weights, log_weights
+    sizes = abs(weights).max(axis=1)
+    unused = sizes == 0
+    room = np.minimum(abs(log_weights), _LARGEST_EXPONENT)
+    with np.errstate(invalid="ignore"):
+        moved = (log_weights + np.clip(np.log(np.where(unused, 1, sizes)), -room, room)).astype(dtype)
+        weights *= np.exp(np.where(np.isfinite(moved), log_weights - moved, 0))[:, None]
+    return weights, np.where(unused, -math.inf, moved)

@@ -1,0 +1,150 @@
+"""A kernel between two point sets, in a form that can be weighted, rescaled and transposed before it runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import allocate
+from hmlp.microkernels.lower import cost
+from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
+from hmlp.ops.compose import followed
+from hmlp.ops.graph import Algebra
+from hmlp.ops.rewrite import transposed, with_bounded_exp
+from hmlp.problem.problem import Operand, Problem, Sink
+from hmlp.problem.sinks import Reduce, Weigh
+from hmlp.run import run
+
+Term = Callable[[Any, Any, Any], Any]  # Takes the measure t of the points i and j, then i and j.
+
+
+class Kernel(NamedTuple):
+    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `measure` gives for the pair.
+
+    At least one of the two parts is there. The exponent is kept apart so that sums can shift it into range.
+    t is one number or, for a user's kernel that has both parts, a pair.
+    """
+
+    measure: Algebra
+    a: Operand
+    b: Operand
+    dtype: np.dtype  # Of both parts: float32 or float64. Only a user's factor may be complex.
+    factor: Term | None = None
+    exponent: Term | None = None
+    decays: bool = False  # Whether the exponent is known to be at most about 0, so that its exp cannot overflow.
+    diagonal: np.int64 | None = None  # The j - i of terms that are left out.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.a.arrays[0]), len(self.b.arrays[0])
+
+    @property
+    def real(self) -> np.dtype:
+        return np.finfo(self.dtype).dtype
+
+    def measure_cost(self) -> int:
+        """Roughly how many instructions t takes."""
+        depth = self.a.arrays[0].shape[1]
+        return depth * cost(self.measure.fold.step.graph) + cost(self.measure.finish.graph)
+
+    def value(self) -> Term:
+        factor, exponent = self.factor, self.exponent
+        if exponent is None:
+            assert factor is not None
+            return factor
+        if factor is None:
+            return lambda t, i, j: np.exp(exponent(t, i, j))
+
+        def product(t: Any, i: Any, j: Any) -> Any:
+            root = np.exp(exponent(t, i, j) * 0.5)  # In range wherever the product can be.
+            return factor(t, i, j) * root * root
+
+        return product
+
+    def transposed(self) -> Kernel:
+        def mirrored(term: Term | None) -> Term | None:
+            return term and (lambda t, i, j: term(t, j, i))
+
+        parts = mirrored(self.factor), mirrored(self.exponent)
+        return Kernel(transposed(self.measure), self.b, self.a, self.dtype, *parts, self.decays)
+
+    def without_diagonal(self, diagonal: int) -> Kernel:
+        """With zeros where j - i is `diagonal`."""
+        offset = np.int64(diagonal)
+        return self._without(lambda i, j: i + offset == j)._replace(diagonal=offset)
+
+    def _without(self, is_left_out: Callable[[Any, Any], Any]) -> Kernel:
+        def masked(term: Term | None, nothing: Any) -> Term | None:
+            return term and (lambda t, i, j: nothing if is_left_out(i, j) else term(t, i, j))
+
+        return self._replace(
+            factor=masked(self.factor, self.dtype.type(0)),
+            exponent=masked(self.exponent, self.real.type(-math.inf)),
+        )
+
+    def scaled(self, log_weights: Array, offsets: Array | None = None) -> Kernel:
+        """Times exp(log_weights[j] - offsets[i]). What is left out, also by a weight of -inf, may even be NaN."""
+        factor, exponent, never = self.factor, self.exponent, self.real.type(-math.inf)
+
+        def weighted(t: Any, i: Any, j: Any) -> Any:
+            log_weight = log_weights[j] if offsets is None else log_weights[j] - offsets[i]
+            if exponent is not None:
+                return exponent(t, i, j) + log_weight
+            assert factor is not None
+            # Where the kernel is 0, a huge weight must neither give 0 * inf nor become the row's peak.
+            return never if factor(t, i, j) == 0 else log_weight
+
+        kernel = self._replace(exponent=weighted, decays=False)
+        if np.isfinite(log_weights).all():
+            return kernel
+        kernel = kernel._without(lambda i, j: log_weights[j] == never)
+        return kernel if self.diagonal is None else kernel.without_diagonal(int(self.diagonal))
+
+    def lowered(self, peaks: Array) -> Kernel:
+        """Row i over exp(peaks[i]), given each row's greatest exponent."""
+        exponent = self.exponent
+        assert exponent is not None
+        return self._replace(exponent=lambda t, i, j: exponent(t, i, j) - peaks[i], decays=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return allocate(shape, dtype, like=self.a.arrays[0])
+
+    def weigh(self, term: Term, weights: Array | None) -> Array:
+        """The sums over j of a real `term` times `weights[j, r]`, which default to one column of ones."""
+        out = self.empty((self.shape[0], 1 if weights is None else weights.shape[1]), self.real)
+        if weights is None:
+            run(self.problem(term, Reduce((out[:, 0],))))
+        elif weights.shape[1] == 1 and isinstance(weights, np.ndarray):  # On a GPU, Weigh is quicker.
+            column = weights[:, 0]
+            run(self.problem(lambda t, i, j: term(t, i, j) * column[j], Reduce((out[:, 0],))))
+        else:
+            run(self.problem(term, Weigh(weights, out)))
+        return out
+
+    def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:
+        """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
+        members = identity if isinstance(identity, tuple) else (identity,)
+        out = tuple(self.empty(self.shape[:1], member.dtype) for member in members)
+        problem = self.problem(term, Reduce(out), opreduce=merge, init_c=identity)
+        reduce = problem.algebra.reduce
+        assert reduce is not None
+        step = with_bounded_exp(reduce.step)
+        reduce = reduce._replace(step=step, identity=reduce.init, merge=step)
+        run(problem._replace(algebra=problem.algebra._replace(reduce=reduce)))
+        return out
+
+    def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
+        """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
+        dtypes = self.measure.finish.graph.dtypes
+        trace = gkrm_algebra if isinstance(sink, Reduce) else gkmm_algebra
+        # This algebra's own fold only gives `term` an argument of the right dtype. The measure replaces it.
+        if len(dtypes) == 2:
+            keywords |= {"op2": lambda a, b: (a, b)}
+        outer = trace(dtypes[0], dtypes[-1], opkernel=term, **keywords)
+        finish = followed(self.measure.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
+        algebra = outer._replace(fold=self.measure.fold, finish=finish)
+        return Problem(algebra, self.a, self.b, sink)

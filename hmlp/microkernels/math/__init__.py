@@ -1,0 +1,1 @@
+"""Vector code for each of the graph's arithmetic and elementary functions."""

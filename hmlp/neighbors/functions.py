@@ -1,0 +1,297 @@
+"""Exact nearest neighbours."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hmlp.distances.measure import ARRAY_PARAMETERS, Measure, Points
+from hmlp.gate.arrays import as_array, as_points, native
+from hmlp.gate.outputs import allocate
+from hmlp.neighbors.selection import Search
+from hmlp.ops.graph import Algebra
+from hmlp.packing.panels import prepack
+from hmlp.pairs.metric import Metric
+from hmlp.pairs.points import point_sets, refuse_nan
+from hmlp.pairs.results import HALF_LIMIT, rounded
+from hmlp.pairs.wide import is_wide
+from hmlp.problem.problem import Problem
+from hmlp.problem.sinks import Within
+from hmlp.run import run
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_SAMPLE = 512
+_CHANCE_HITS = 4  # Among millions of points, each hit in the sample stands for gigabytes.
+_PAIRS_THAT_SURELY_FIT = 1 << 26
+_BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
+
+
+def knn(
+    X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: str | Metric = "euclidean", **params: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Find the k rows of Y nearest to each row of X, exactly.
+
+    Parameters
+    ----------
+    X : array_like of shape (m, d)
+        The queries.
+    Y : array_like of shape (n, d), optional
+        The points to search. By default they are X, and each point is left out of its own list.
+    k : int, default 1
+    metric, **params
+        As for `cdist`. With "inner_product", greater is nearer. Defaults for `V` and `VI` come from Y alone.
+
+    Returns
+    -------
+    distances : ndarray of shape (m, k)
+    indices : ndarray of shape (m, k), int64
+        Ordered by distance and then by index, with a NaN distance last. A query's result does not depend on
+        the other queries.
+
+    See Also
+    --------
+    Neighbors : For many searches among the same points.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> hmlp.knn([[0.0]], [[1.0], [-1.0], [3.0], [0.5]], k=3)
+    (array([[0.5, 1. , 1. ]]), array([[3, 0, 1]]))
+    """
+    search, queries, skip = _single_use(X, Y, metric, params)
+    return _nearest(search, queries, skip, k)
+
+
+def radius_neighbors(
+    X: ArrayLike,
+    Y: ArrayLike | None = None,
+    *,
+    radius: ArrayLike,
+    metric: str | Metric = "euclidean",
+    **params: Any,
+) -> csr_array:
+    """Find the rows of Y within a distance of each row of X, exactly.
+
+    Parameters
+    ----------
+    X, Y, metric, **params
+        As for `knn`.
+    radius : float or array_like of shape (m,)
+        The greatest distance to include, for all queries or for each. With "inner_product", the least value.
+
+    Returns
+    -------
+    scipy.sparse.csr_array of shape (m, n)
+        Stores the neighbours' distances, those of 0 too, in order of index within each row.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> graph = hmlp.radius_neighbors([[0.0]], [[1.0], [3.0], [0.0]], radius=1)
+    >>> graph.indices.tolist(), graph.data.tolist()
+    ([0, 2], [1.0, 0.0])
+    """
+    search, queries, skip = _single_use(X, Y, metric, params)
+    return _within(search, queries, skip, radius)
+
+
+class Neighbors:
+    """Points that are checked and laid out once, for many exact searches.
+
+    It keeps its own copy of the points, can be pickled, and can be searched from several threads at once.
+
+    Parameters
+    ----------
+    Y : array_like of shape (n, d)
+    metric, **params
+        As for `knn`.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> index = hmlp.Neighbors([[0, 0], [3, 4], [6, 8]])
+    >>> index.knn([[3, 3]], k=1)
+    (array([[1.]]), array([[1]]))
+    >>> index.radius([[0, 0]], 5).indices.tolist()
+    [0, 1]
+    """
+
+    __module__ = "hmlp"  # Pickles name the class by its public path.
+
+    def __init__(self, Y: ArrayLike, metric: str | Metric = "euclidean", **params: Any) -> None:
+        points = as_points(Y, "Y")
+        self._points = points.astype(native(points.dtype), order="C")
+        self._metric = metric
+        self._params = {
+            name: as_array(value, name).copy() if name in ARRAY_PARAMETERS and value is not None else value
+            for name, value in params.items()
+        }
+        self._searches: dict[tuple[np.dtype, bool], Search] = {}
+        _check_points(metric, Y=self._points)
+        self._search(self._points)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout suits only this machine, so it is made again on loading.
+        return object.__new__, (type(self),), (self._points, self._metric, self._params)
+
+    def __setstate__(self, state: tuple[np.ndarray, str | Metric, dict[str, Any]]) -> None:
+        Neighbors.__init__(self, state[0], state[1], **state[2])
+
+    def __repr__(self) -> str:
+        count, dimension = self._points.shape
+        return f"<Neighbors: {count} {self._points.dtype} points of dimension {dimension}, {self._metric!r}>"
+
+    def knn(self, X: ArrayLike | None = None, k: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """As ``hmlp.knn(X, Y, k)``; without X, as ``hmlp.knn(Y, k=k)``."""
+        return _nearest(*self._queries(X), k)
+
+    def radius(self, X: ArrayLike | None, radius: ArrayLike) -> csr_array:
+        """As ``hmlp.radius_neighbors(X, Y, radius=radius)``; with X None, among the points themselves."""
+        return _within(*self._queries(X), radius)
+
+    def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
+        if X is None:
+            search = self._search(self._points)
+            return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
+        x, _ = point_sets(X, self._points)
+        _check_points(self._metric, X=x)
+        search = self._search(x)
+        return search, search.measure.points(x), None
+
+    def _search(self, X: np.ndarray) -> Search:
+        """The queries' dtype, and whether they are wide, have a say in how the points are measured."""
+        kind = X.dtype, is_wide(X)
+        if kind not in self._searches:
+            Y = self._points
+            measure = Measure(self._metric, self._params, X, Y, (Y,))
+            # Only among bool points does the queries' dtype matter other than through these two.
+            alike = [
+                search.Y
+                for search in self._searches.values()
+                if (search.measure.dtype, search.measure.coordinates) == (measure.dtype, measure.coordinates)
+            ]
+            self._searches[kind] = Search(measure, alike[0] if alike and Y.dtype != bool else _laid_out(measure, Y))
+        return self._searches[kind]
+
+
+def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
+    points = measure.points(Y)
+    if measure.formula.tame is not None:
+        points.scan()
+    if points.dtype == points.array.dtype and points.dtype.char not in "eFD":
+        points.packed = prepack(points.array)
+    return points
+
+
+def _single_use(
+    X: ArrayLike, Y: ArrayLike | None, metric: str | Metric, params: dict[str, Any]
+) -> tuple[Search, Points, np.ndarray | None]:
+    x, y = point_sets(X, Y)
+    _check_points(metric, **({"X": x} if y is x else {"X": x, "Y": y}))
+    measure = Measure(metric, params, x, y, (y,))
+    queries, points = measure.pair(x, y)
+    return Search(measure, points), queries, np.arange(len(x), dtype=np.int64) if Y is None else None
+
+
+def _check_points(metric: str | Metric, **sets: np.ndarray) -> None:
+    if not (isinstance(metric, str) and metric.lower() == "nan_euclidean"):
+        for name, points in sets.items():
+            refuse_nan(points, name, "drop or fill that row, or use metric='nan_euclidean'")
+
+
+def checked_k(k: Any, points: int, among_itself: bool) -> int:
+    if isinstance(k, bool) or not hasattr(k, "__index__") or np.ndim(k):
+        raise TypeError(f"k must be an integer, not {type(k).__name__}")
+    k, available = operator.index(k), max(0, points - among_itself)
+    if k < 1:
+        raise ValueError(f"k must be at least 1, but is {k}")
+    if k > available:
+        others = " other than the query itself" * among_itself
+        raise ValueError(f"k is {k}, but the number of points{others} is only {available}")
+    return k
+
+
+def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+    k = checked_k(k, len(search.Y), skip is not None)
+    algebra, dtype = search.algebra(X)
+    found = search.nearest(X, k, skip, algebra)
+    return _as_distances(search, found.values, dtype), found.indices
+
+
+def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:
+    from scipy.sparse import csr_array
+
+    algebra, dtype = search.algebra(X)
+    limits = _limits(radius, len(X), algebra.dtypes[0], dtype, search.measure.formula.descending)
+    _refuse_too_many(search, algebra, X, limits)
+    sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
+    run(search.measure.problem(algebra, X, search.Y, sink))
+    shape = len(X), len(search.Y)
+    index = np.int32 if max(shape) < 2**31 else np.int64  # Much of SciPy and scikit-learn takes only int32.
+    rows, columns, values = (
+        np.concatenate(parts, dtype=kind, casting="same_kind")
+        for parts, kind in zip(zip(*sink.found, strict=True), (index, index, limits.dtype), strict=True)
+    )
+    sink.found.clear()
+    if dtype == np.float16:  # SciPy has no sparse float16, so float32 holds those values, and any beyond them.
+        in_range = abs(values) <= HALF_LIMIT
+        values[in_range], dtype = values[in_range].astype(dtype), np.dtype(np.float32)
+    return csr_array((_as_distances(search, values, dtype), (rows, columns)), shape=shape)
+
+
+def _limits(radius: ArrayLike, count: int, ranked: np.dtype, reported: np.dtype, descending: bool) -> np.ndarray:
+    """Each query's limit on `ranked` values. It admits what NumPy's ``distance <= radius`` does of `reported` ones."""
+    given = as_array(radius, "radius")
+    if given.dtype.kind == "c" or np.isnan(given).any():
+        raise ValueError("radius must be real, and not NaN")
+    if given.shape not in ((), (count,)):
+        raise ValueError(f"radius must be a number or have shape ({count},), but has shape {given.shape}")
+    exact = given.astype(np.float64) * (-1 if descending else 1)
+
+    def in_dtype(dtype: np.dtype) -> np.ndarray:
+        nearest = exact.astype(dtype)
+        if type(radius) in (int, float):  # NumPy rounds a Python number to the array's dtype.
+            return nearest
+        return np.where(nearest > exact, np.nextafter(nearest, -np.inf), nearest)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        limits = in_dtype(ranked)
+        if reported == np.float16:
+            limits = np.where(abs(exact) <= HALF_LIMIT, _greatest_rounding_to(in_dtype(reported), ranked), limits)
+    return np.full(count, limits, ranked)
+
+
+def _greatest_rounding_to(halves: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The greatest numbers of `dtype` that round to these float16 numbers."""
+    following = np.minimum(np.nextafter(halves, np.inf).astype(dtype), 2**16)
+    midpoints = (halves.astype(dtype) + following) / 2
+    return np.where(midpoints.astype(np.float16) > halves, np.nextafter(midpoints, -np.inf), midpoints)
+
+
+def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.ndarray) -> None:
+    """Estimates the result's size from a sample, before a search that could fill the memory."""
+    total = len(X) * len(search.Y)
+    if total <= _PAIRS_THAT_SURELY_FIT or algebra.finish.graph.inputs.keys() & {"i", "j"}:
+        return
+    # Rows drawn at random, as evenly spaced ones would meet themselves far too often when X is Y.
+    rng = np.random.default_rng(0)
+    rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
+    sink = Within(limits[rows], [])
+    run(Problem(algebra, X.operand().picked(rows), search.Y.operand().picked(columns), sink))
+    pairs = max(0, sum(len(values) for _, _, values in sink.found) - _CHANCE_HITS) * total // _SAMPLE**2
+    hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
+    allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
+
+
+def _as_distances(search: Search, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The metric's own values, from the floats by which the engine ordered them."""
+    if search.measure.formula.descending:
+        np.negative(values, out=values)
+    if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
+        raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")
+    return rounded(values, dtype)

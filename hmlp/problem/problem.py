@@ -1,0 +1,137 @@
+"""What a back end is asked to do. Arguments are already checked: it trusts all of this.
+
+With a of shape (..., m, k) and b of shape (..., n, k), for every batch member and each (i, j) of the domain::
+
+    v = start[i, j], or else algebra.fold.init
+    for p in range(k):
+        v = algebra.fold.step(v, a[i, p], b[j, p], p)
+    the sink receives algebra.finish(v, i, j, batch)
+
+Every array has the same leading batch axes (broadcast them first) and any strides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hmlp.gate.arrays import Array
+from hmlp.microkernels.sweep import Ending
+from hmlp.ops.graph import Algebra, Op, Shortcut
+from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
+
+
+class Shape(NamedTuple):
+    members: int  # Of the batch.
+    m: int
+    n: int
+    k: int
+
+
+class Operand(NamedTuple):
+    """One side of the product, as (..., width, depth): the width is m or n, and the depth is k.
+
+    Arrays may have any byte order and alignment. float16 is read as float32.
+    """
+
+    arrays: tuple[Array, ...]  # More than one needs `prepare`.
+    # Computes, once while packing, the element that the fold sees. It takes the arrays' elements as x0..,
+    # the index along the width as i, and p and batch, and has one result.
+    prepare: Op | None = None
+    # For each array, the lines that make up the operand, as contiguous int64: it is array[..., picks, :].
+    picks: tuple[Array, ...] = ()
+    # The sole 2-D array as `prepack` laid it out. For b, with a sink whose lanes run along j, and no `Ranges`.
+    packed: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.arrays[0].shape
+        return (*shape[:-2], len(self.picks[0]), shape[-1]) if self.picks else shape
+
+    def picked(self, lines: Array) -> Operand:
+        """The operand of those lines alone, without a copy."""
+        picks = tuple(old[lines] for old in self.picks) or (lines.astype(np.int64, order="C"),) * len(self.arrays)
+        return Operand(self.arrays, self.prepare, picks)
+
+
+def depthless(shape: Sequence[int]) -> Operand:
+    """The operand of a problem with no terms, in which v is just its start."""
+    return Operand((np.empty((*shape, 0), np.uint8),))
+
+
+class Opened(NamedTuple):
+    """A sink while the CPU's loop nest works on it."""
+
+    # The epilogue's. Their last two axes are (i, j). One that holds partial results has a leading axis of parts.
+    arrays: Sequence[np.ndarray]
+    close: Callable[[], Problem | None] | None = None  # Writes the result, or gives the problem that will.
+    drain: Callable[[np.ndarray], None] | None = None  # Takes the bytes of a worker's buffer, whenever it stops.
+    extent: int = 0  # These two reach the epilogue.
+    routine: int = 0
+
+
+class Sink:
+    """Where a problem's values go. It holds the caller's arrays, and knows the epilogue that fills them."""
+
+    __slots__ = ()
+
+    combines_columns = False  # Whether a row has one result, so that tasks along j each leave a part of it.
+    selects = False  # Whether it only compares values. They must then be the same in a problem of any shape.
+    domain = ALL_PAIRS  # The pairs that it has room for.
+    is_reread = False  # Whether `finish` reads the outputs, and does so only at its own (i, j).
+
+    @property
+    def outputs(self) -> tuple[Array, ...]:
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> tuple[Array, ...]:
+        """The other arrays whose layout matters. They overlap no output."""
+        return ()
+
+    @property
+    def work(self) -> int:
+        """The instructions that it spends on each value, beyond those of the ops."""
+        return 0
+
+    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
+        """The epilogue for tasks of that shape. It should not waste a tile of `width` lanes on a short axis."""
+        raise NotImplementedError
+
+    def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
+        """Readies the arrays for a tile of that many lanes, and that many tasks along j."""
+        raise NotImplementedError
+
+
+class Problem(NamedTuple):
+    algebra: Algebra
+    a: Operand
+    b: Operand
+    sink: Sink
+    start: tuple[Array, ...] | None = None  # (..., m, n), one for each member of v, and cast to its dtype.
+    shortcut: Shortcut | None = None
+    domain: Domain = ALL_PAIRS
+    first_batch: int = 0  # What the ops get as `batch` in the first member.
+
+    @property
+    def shape(self) -> Shape:
+        *batch, m, k = self.a.shape
+        return Shape(math.prod(batch), m, self.b.shape[-2], k)
+
+    @property
+    def is_restricted(self) -> bool:
+        return isinstance(self.domain, Ranges) or self.domain != ALL_PAIRS
+
+    @property
+    def pairs(self) -> int:
+        """How many the loops pass over. A band counts as all of them."""
+        members, m, n, _ = self.shape
+        return members * (self.domain.pairs() if isinstance(self.domain, Ranges) else m * n)
+
+    @property
+    def terms(self) -> int:
+        """The problem's size for the progress bar."""
+        return self.pairs * max(self.a.shape[-1], 1)

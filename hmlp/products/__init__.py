@@ -1,0 +1,1 @@
+"""`gkmm` and `gkrm`: their arguments, their problems, and Strassen's method."""

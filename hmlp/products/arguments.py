@@ -1,0 +1,170 @@
+"""Checks the arguments of a product. The fast functions and the references share this and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from hmlp.gate.arrays import Array, as_array, native, same_device
+from hmlp.gate.outputs import check_disjoint, check_out
+from hmlp.ops.graph import Algebra
+
+opN: Final = "N"
+opT: Final = "T"
+opC: Final = "C"
+
+
+class Product(NamedTuple):
+    """One checked product, or one stack of them. Everything here is a view of what the caller gave."""
+
+    a: Array  # op(A), not yet conjugated, as (..., m, k).
+    b: Array  # op(B) transposed, not yet conjugated, as (..., n, k), with the batch axes of `a`.
+    conjugate_a: bool
+    conjugate_b: bool
+    shape: tuple[int, ...]  # Of the result, as the caller sees it.
+    # For gkrm with a 1-D B: the last axis of the matrix product, and so the fold, runs along i.
+    folds_rows: bool
+    out: Any  # As given: None, an array or a tuple of arrays.
+    outs: tuple[Array, ...] | None  # The same, checked but for the dtypes.
+
+
+def is_list_batch(A: Any, B: Any) -> bool:
+    """Whether the operands are two lists of matrices, which give a list."""
+    return (
+        isinstance(A, list)
+        and isinstance(B, list)
+        and all(
+            (isinstance(member, np.ndarray) or hasattr(member, "__cuda_array_interface__")) and member.ndim == 2
+            for member in A + B
+        )
+    )
+
+
+def check_product(
+    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, *, reduces: bool, device: bool, index: str = ""
+) -> Product:
+    """`reduces` drops the result's last axis. `index` follows each argument's name in errors."""
+    trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
+    A, B = as_array(A, "A" + index, device=device), as_array(B, "B" + index, device=device)
+    a, b = _matrices(A, trans_a != opN, "A" + index), _matrices(B, trans_b == opN, "B" + index)
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(
+            "the inner sizes differ: "
+            f"A{index} of shape {A.shape} with trans_a={trans_a!r} has k = {a.shape[-1]}, "
+            f"but B{index} of shape {B.shape} with trans_b={trans_b!r} has k = {b.shape[-1]}"
+        )
+    shape = a.shape[:-2]
+    if shape != b.shape[:-2]:
+        try:
+            shape = np.broadcast_shapes(shape, b.shape[:-2])
+        except ValueError:
+            raise ValueError(
+                f"the batch axes of A, {a.shape[:-2]}, and of B, {b.shape[:-2]}, do not broadcast"
+            ) from None
+        a, b = np.broadcast_to(a, shape + a.shape[-2:]), np.broadcast_to(b, shape + b.shape[-2:])
+    if A.ndim > 1:
+        shape += (a.shape[-2],)
+    if B.ndim > 1:
+        shape += (b.shape[-2],)
+    if reduces:
+        shape = shape[:-1]
+
+    outs = None
+    if out is not None:
+        members = out if isinstance(out, tuple) else (out,)
+        if not members:
+            raise ValueError(f"out{index} is an empty tuple; it needs an array for each member of the result")
+        outs = tuple(check_out(member, shape, None, name="out" + index) for member in members)
+        for member in outs:
+            if type(member) is not np.ndarray or type(a) is not np.ndarray:
+                same_device(A=a, out=as_array(member, "out" + index, device=device))
+        if len(outs) > 1:
+            check_disjoint(outs)
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        same_device(A=a, B=b)
+    return Product(
+        a,
+        b,
+        trans_a == opC and a.dtype.kind == "c",
+        trans_b == opC and b.dtype.kind == "c",
+        shape,
+        reduces and B.ndim == 1,
+        out,
+        outs,
+    )
+
+
+def check_list(trans_a: str, trans_b: str, A: list, B: list, out: Any, *, reduces: bool, device: bool) -> list[Product]:
+    trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
+    if len(A) != len(B):
+        raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
+    if out is not None and (not isinstance(out, list) or any(member is None for member in out)):
+        raise TypeError("out must be a list of arrays, because A and B are lists")
+    if out is not None and len(out) != len(A):
+        raise ValueError(f"out has {len(out)} members, but A and B have {len(A)}")
+    products = [
+        check_product(trans_a, trans_b, a, b, member, reduces=reduces, device=device, index=f"[{q}]")
+        for q, (a, b, member) in enumerate(zip(A, B, out or [None] * len(A), strict=True))
+    ]
+    check_disjoint(member for product in products for member in product.outs or ())
+    return products
+
+
+def check_types(
+    product: Product, trace: Callable[..., Algebra], ops: dict[str, Any], dtype: Any, accumulate: bool
+) -> Algebra:
+    """The algebra whose results fit `out`. Without `dtype`, they may be cast to it as by a NumPy ufunc."""
+    dtypes, outs = (native(product.a.dtype), native(product.b.dtype)), product.outs
+    if outs is None:
+        if accumulate:
+            raise ValueError("accumulate=True needs out, whose values take the place of init_v")
+        return trace(*dtypes, dtype=dtype, **ops)
+    if accumulate:
+        ops = {**ops, "start_dtypes": tuple(native(out.dtype) for out in outs)}
+    algebra = trace(*dtypes, dtype=dtype, **ops)
+    cast = cast_for_out(product, algebra, dtype)
+    return algebra if cast is None else trace(*dtypes, dtype=cast, **ops)
+
+
+def cast_for_out(product: Product, algebra: Algebra, dtype: Any = None) -> Any:
+    """The `dtype` argument that would make the algebra's results fit `out`; None if they already do."""
+    if product.outs is None:
+        return None
+    wanted = tuple(native(out.dtype) for out in product.outs)
+    if isinstance(product.out, tuple) != algebra.is_tuple or len(wanted) != len(algebra.dtypes):
+        expected = f"a tuple of {len(algebra.dtypes)} arrays" if algebra.is_tuple else "one array"
+        raise ValueError(f"out must be {expected}, as the result is")
+    if algebra.dtypes == wanted:
+        return None
+    for result, target in zip(algebra.dtypes, wanted, strict=True):
+        if dtype is not None and result != target:
+            raise TypeError(f"out has dtype {target}, but dtype is {result}")
+        if not np.can_cast(result, target, "same_kind"):
+            raise TypeError(f"out has dtype {target}, which is of another kind than the {result} result")
+    return wanted if algebra.is_tuple else wanted[0]
+
+
+def returned(product: Product, results: tuple[Array, ...], is_tuple: bool) -> Any:
+    """What the caller gets: its own `out`, or else the arrays, or scalars where they have no axes."""
+    if product.out is not None:
+        return product.out
+    if not product.shape:
+        results = tuple(result[()] for result in results)
+    return results if is_tuple else results[0]
+
+
+def _flag(trans: Any, name: str) -> str:
+    if isinstance(trans, str) and (flag := trans.upper()) in (opN, opT, opC):
+        return flag
+    shown = repr(trans) if np.isscalar(trans) or trans is None else f"a {type(trans).__name__}"
+    raise ValueError(f"{name} must be opN, opT or opC (or 'N', 'T' or 'C'), not {shown}")
+
+
+def _matrices(array: Array, transposed: bool, name: str) -> Array:
+    if array.ndim > 1:
+        return array.swapaxes(-1, -2) if transposed else array
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have at least one axis, but is a scalar")
+    return array[None]

@@ -1,0 +1,237 @@
+"""The two primitives, and the plan that either would follow."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from operator import add, mul
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from hmlp import run
+from hmlp.gate.arrays import native
+from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, prepare_op
+from hmlp.ops.graph import Op
+from hmlp.ops.shortcuts import with_shortcut
+from hmlp.products.arguments import Product, check_list, check_product, check_types, is_list_batch, opC, opN, opT
+from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list, pose
+from hmlp.products.strassen import by_strassen, term_dtype
+
+if TYPE_CHECKING:
+    from hmlp.gkmx.report import Plan
+
+__all__ = ["add", "explain", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
+
+
+def gkmm(
+    trans_a: str,
+    trans_b: str,
+    A: ArrayLike,
+    B: ArrayLike,
+    *,
+    op1: Callable[..., Any] = add,
+    op2: Callable[..., Any] = mul,
+    opkernel: Callable[..., Any] | None = None,
+    init_v: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+    dtype: DTypeLike | None = None,
+    acc_dtype: DTypeLike | None = None,
+    strassen: bool = False,
+) -> Any:
+    """Multiply two matrices, with your own functions in the place of + and ×.
+
+    With op(A) of shape (m, k) and op(B) of shape (k, n), every element of the result is::
+
+        v = init_v
+        for p in range(k):
+            v = op1(v, op2(op(A)[i, p], op(B)[p, j]))
+        C[i, j] = opkernel(v)
+
+    Parameters
+    ----------
+    trans_a, trans_b : {opN, opT, opC}
+        Use the operand as it is, transposed, or conjugate-transposed. "N", "T" and "C" mean the same.
+    A, B : array_like
+        Leading axes broadcast and 1-D operands behave as in `numpy.matmul`. Two lists of 2-D arrays, of
+        any sizes, give a list. CuPy arrays run on their GPU.
+    op1 : callable, default add
+        ``op1(v, term)`` folds the terms. One that hmlp does not know is folded strictly in order.
+    op2 : callable, default mul
+        ``op2(a, b)`` or ``op2(a, b, p)`` gives a term.
+    opkernel : callable, optional
+        ``opkernel(v)``, ``opkernel(v, i, j)`` or ``opkernel(v, i, j, batch)`` gives the stored value.
+    init_v : scalar or tuple, optional
+        Where the fold starts. It defaults to the identity of a known `op1`, and is required with any other.
+    out : ndarray or tuple of ndarray, optional
+        Receives the result. It may overlap the operands and the arrays that the ops read.
+    accumulate : bool, default False
+        Start each fold from ``out[i, j]`` rather than from `init_v`.
+    dtype : dtype, optional
+        Casts the output alone.
+    acc_dtype : dtype, optional
+        The dtype of `v`. Operands are first widened to it where that cast is safe.
+    strassen : bool, default False
+        Use one level of Strassen's method, which has a weaker error bound. For float add and mul only.
+
+    Returns
+    -------
+    ndarray, or a tuple of them if `opkernel` gives a tuple
+        Of shape (..., m, n); `out` if it was given.
+
+    See Also
+    --------
+    gkrm : Also folds each row, without forming the matrix.
+    matmul : Products over named semirings.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from hmlp import add, gkmm, opN
+    >>> D = np.array([[0, 1, 9], [1, 0, 2], [9, 2, 0]])
+    >>> gkmm(opN, opN, D, D, op1=min, op2=add)
+    array([[0, 1, 3],
+           [1, 0, 2],
+           [3, 2, 0]])
+    """
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
+    return _run(trans_a, trans_b, A, B, out, ops, dtype, accumulate, by_strassen if strassen else None)
+
+
+def gkrm(
+    trans_a: str,
+    trans_b: str,
+    A: ArrayLike,
+    B: ArrayLike,
+    *,
+    op1: Callable[..., Any] = add,
+    op2: Callable[..., Any] = mul,
+    opkernel: Callable[..., Any] | None = None,
+    init_v: Any = None,
+    opreduce: Callable[..., Any] = add,
+    init_c: Any = None,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    acc_dtype: DTypeLike | None = None,
+) -> Any:
+    """Fold each row of a `gkmm` product, without ever forming the product.
+
+    With ``opkernel(v)`` the element (i, j) that `gkmm` would store::
+
+        c = init_c
+        for j in range(n):
+            c = opreduce(c, opkernel(v))
+        C[i] = c
+
+    Parameters
+    ----------
+    trans_a, trans_b, A, B, op1, op2, opkernel, init_v, out, dtype, acc_dtype
+        As for `gkmm`.
+    opreduce : callable, default add
+        ``opreduce(c, value)`` folds a row. One that hmlp does not know is folded strictly in order.
+    init_c : scalar or tuple, optional
+        Where that fold starts. It defaults to the identity of a known `opreduce`, and is required with
+        any other.
+
+    Returns
+    -------
+    ndarray, or a tuple of them if `c` is a tuple
+        Of the shape that `gkmm` would give, less its last axis, which is the one folded.
+
+    Examples
+    --------
+    The squared distance from each row of X to the nearest row of Y, and which row that is:
+
+    >>> import numpy as np
+    >>> from hmlp import gkrm, opN, opT
+    >>> X, Y = np.array([[0.0, 0.0], [5.0, 5.0]]), np.array([[4.0, 4.0], [1.0, 0.0]])
+    >>> gkrm(opN, opT, X, Y, op2=lambda x, y: (x - y) ** 2,
+    ...      opkernel=lambda v, i, j: (v, j), opreduce=min, init_c=(np.inf, -1))
+    (array([1., 2.]), array([1, 0]))
+    """
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
+    ops["opreduce"], ops["init_c"] = opreduce, init_c
+    return _run(trans_a, trans_b, A, B, out, ops, dtype, False, None)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Describe how a call of `gkmm` or `gkrm` would run on the CPU, without running it.
+
+    Parameters
+    ----------
+    function : {gkmm, gkrm}
+    *args, **kwargs
+        The arguments of that call. No output is allocated, and `out` is not touched. For lists of
+        matrices, the plan is that of the largest product; with `strassen`, that of the classical one.
+
+    Returns
+    -------
+    Plan
+        Print it for the tile and block sizes, the thread grid and the scratch memory. `vectorized` says
+        whether the ops run as vector code, and `assembly` holds that code.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from hmlp import add, explain, gkmm, opN
+    >>> A = np.ones((100, 100))
+    >>> explain(gkmm, opN, opN, A, A, op1=min, op2=add).vectorized
+    True
+    """
+    if function is not gkmm and function is not gkrm:
+        raise TypeError(f"function must be hmlp.gkmm or hmlp.gkrm, not {function!r}")
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    ops = dict(bound.arguments)
+    trans_a, trans_b, A, B, out, dtype = map(ops.pop, ("trans_a", "trans_b", "A", "B", "out", "dtype"))
+    accumulate, strassen = ops.pop("accumulate", False), ops.pop("strassen", False)
+    if is_list_batch(A, B):
+        products = check_list(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
+        if not products:
+            raise ValueError("A and B are empty lists, so there is no product to explain")
+        product = max(products, key=lambda each: each.a.size * len(each.b))
+    else:
+        product = check_product(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
+    recipe = _recipe(product, ops, dtype, accumulate)
+    if strassen:
+        term_dtype(recipe.algebra.fold)
+    placeholders = tuple(np.broadcast_to(np.zeros((), t), product.shape) for t in recipe.algebra.dtypes)
+    return run.explain(pose(product, recipe, product.outs or placeholders))
+
+
+@cache
+def _conjugation(dtype: np.dtype) -> Op:
+    return prepare_op(lambda x: np.conjugate(x), (dtype,))
+
+
+def _recipe(product: Product, ops: dict[str, Any], dtype: Any, accumulate: bool) -> Recipe:
+    trace = gkrm_algebra if "opreduce" in ops else gkmm_algebra
+    algebra = check_types(product, trace, ops, dtype, accumulate)
+    return Recipe(
+        *with_shortcut(algebra),
+        _conjugation(native(product.a.dtype)) if product.conjugate_a else None,
+        _conjugation(native(product.b.dtype)) if product.conjugate_b else None,
+        accumulate,
+    )
+
+
+def _run(
+    trans_a: str,
+    trans_b: str,
+    A: Any,
+    B: Any,
+    out: Any,
+    ops: dict[str, Any],
+    dtype: Any,
+    accumulate: bool,
+    method: Method | None,
+) -> Any:
+    reduces = "opreduce" in ops
+    if is_list_batch(A, B):
+        products = check_list(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
+        return evaluate_list(products, lambda each: _recipe(each, ops, dtype, accumulate), method)
+    product = check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
+    return evaluate(product, _recipe(product, ops, dtype, accumulate), method)

@@ -1,0 +1,86 @@
+"""The one way into a back end. It makes problems safe against aliasing, and sends each to its device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hmlp.gate.arrays import Array
+from hmlp.gate.overlap import coincide, detached
+from hmlp.gkmx import engine
+from hmlp.gkmx.progress import tracking
+from hmlp.ops.graph import Native, Op
+from hmlp.problem.problem import Problem
+
+if TYPE_CHECKING:
+    from hmlp.gkmx.report import Plan
+
+
+def run(*problems: Problem) -> None:
+    """Solves the problems, under one progress bar.
+
+    A problem's sink may overlap what that problem reads, but nothing of another's. On the CPU, those with
+    the same `algebra` object run side by side; they must then differ in their arrays and `first_batch` alone.
+    """
+    on_host = []
+    for problem in map(unaliased, problems):
+        if not isinstance(problem.a.arrays[0], np.ndarray):
+            from hmlp.cuda import launch
+
+            launch.run(problem)
+        elif all(isinstance(array, np.ndarray) for array in _captured(problem)):
+            on_host.append(problem)
+        else:
+            raise TypeError("an op reads a device array, but the operands are on the host; move one of them")
+    if len(on_host) == 1:
+        return engine.run(on_host)
+    with tracking(sum(problem.terms for problem in on_host)):
+        engine.run(on_host)
+
+
+def explain(problem: Problem) -> Plan:
+    """How `run` would solve the problem on the CPU."""
+    return engine.explain(problem)
+
+
+def unaliased(problem: Problem) -> Problem:
+    """The problem with copies of all that its sink may overlap, for a caller that solves it in several steps."""
+    algebra, a, b, sink, start, shortcut, *_ = problem
+    written = sink.outputs
+    read = [*a.arrays, *b.arrays, *(() if sink.is_reread else _captured(problem))]
+    if start is not None:  # An output may be its own start, element for element.
+        read += [x for x in start if not any(coincide(x, out) for out in written)]
+    copies = {id(x): copy for x in read if (copy := detached(x, written)) is not x}
+    if not copies:
+        return problem
+
+    def safe(values: Any) -> Any:
+        return values and tuple(copies.get(id(value), value) for value in values)
+
+    def op(old: Any) -> Any:
+        return old and old._replace(values=safe(old.values))
+
+    def stepping(old: Any) -> Any:
+        return old and old._replace(step=op(old.step))
+
+    return problem._replace(
+        algebra=algebra._replace(
+            fold=stepping(algebra.fold), finish=op(algebra.finish), reduce=stepping(algebra.reduce)
+        ),
+        a=a._replace(arrays=safe(a.arrays), prepare=op(a.prepare)),
+        b=b._replace(arrays=safe(b.arrays), prepare=op(b.prepare)),
+        start=safe(start),
+        shortcut=stepping(shortcut),
+    )
+
+
+def _captured(problem: Problem) -> list[Array]:
+    """The arrays that the ops read. An op that could not be traced holds copies of its own."""
+    algebra, a, b, _, _, shortcut, *_ = problem
+    values = algebra.fold.step.values + algebra.finish.values
+    op: Op | None
+    for op in (algebra.reduce and algebra.reduce.step, a.prepare, b.prepare, shortcut and shortcut.step):
+        if op:
+            values += op.values
+    return [value for value in values if not isinstance(value, (np.generic, Native))] if values else []

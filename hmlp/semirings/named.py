@@ -1,0 +1,158 @@
+"""Products over named semirings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hmlp.gate.arrays import as_array, native
+from hmlp.ops.algebra import gkmm_algebra
+from hmlp.problem.problem import Operand, Problem
+from hmlp.problem.sinks import Store
+from hmlp.products.arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
+from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list
+from hmlp.run import run
+from hmlp.semirings import boolean, logspace, tropical
+from hmlp.semirings.common import Types
+
+_TINY_TERMS = 1 << 15  # A few microseconds of arithmetic.
+
+# A long float32 sum drifts: a million terms of 0.1, by 1e-4. Where so few rows or columns share each element
+# that reading it is much of the cost, such a sum is kept in float64.
+_LONG_DEPTH = 1 << 16
+_THIN_WIDTH = 8
+
+
+class Semiring(NamedTuple):
+    recipe: Callable[[Types], Recipe]
+    selects: bool = True  # Whether one term wins, so that there is an arg.
+    ordered: bool = True  # Whether it needs real numbers.
+    # Gives what runs a large product faster, by looking at its operands first; None for a small one.
+    runner: Callable[[Product], Method | None] | None = None
+
+
+def _plus_times(types: Types) -> Recipe:
+    a, b, _, total, dtype = types
+    return Recipe(gkmm_algebra(a, b, acc_dtype=total, dtype=np.result_type(a, b) if dtype is None else dtype))
+
+
+def _selecting(op1: Any, op2: Any) -> Semiring:
+    runner = partial(tropical.runner, op1) if op2 is np.add else None
+    return Semiring(partial(tropical.recipe, op1, op2), runner=runner)
+
+
+SEMIRINGS = {
+    "plus_times": Semiring(_plus_times, selects=False, ordered=False),
+    "min_plus": _selecting(np.minimum, np.add),
+    "max_plus": _selecting(np.maximum, np.add),
+    "max_times": _selecting(np.maximum, np.multiply),
+    "min_max": _selecting(np.minimum, np.maximum),
+    "max_min": _selecting(np.maximum, np.minimum),
+    "or_and": Semiring(boolean.recipe, ordered=False, runner=boolean.runner),
+    "log": Semiring(logspace.recipe, selects=False, runner=logspace.runner),
+}
+
+
+def matmul(
+    A: ArrayLike, B: ArrayLike, semiring: str = "plus_times", *, out: Any = None, return_arg: bool = False
+) -> Any:
+    """Multiply two matrices over a named semiring.
+
+    The result equals NumPy's reduction over p of the terms made from ``A[i, p]`` and ``B[p, j]``, so NaN
+    propagates wherever it sits.
+
+    Parameters
+    ----------
+    A, B : array_like
+        Leading axes broadcast and 1-D operands behave as in `numpy.matmul`. Two lists of 2-D arrays, of
+        any sizes, give a list. CuPy arrays run on their GPU.
+    semiring : {"plus_times", "min_plus", "max_plus", "max_times", "min_max", "max_min", "or_and", "log"}
+        The first word names the reduction and the second the term; "log" is logaddexp and add. For
+        integers, the dtype's maximum in "min_plus" and its minimum in "max_plus" are infinity, and finite
+        sums saturate.
+    out : ndarray, or a pair of them with `return_arg`, optional
+        Receives the result. It may overlap the operands.
+    return_arg : bool, default False
+        Also give, as int64, the lowest winning p: that of the first NaN if there is one, and -1 where
+        the value is the reduction's identity. Not for "plus_times" or "log".
+
+    Returns
+    -------
+    ndarray, or (values, args) with `return_arg`
+
+    See Also
+    --------
+    gkmm : Products with your own functions.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import hmlp
+    >>> D = np.array([[0, 1, np.inf], [np.inf, 0, 2], [np.inf, np.inf, 0]])
+    >>> lengths, via = hmlp.matmul(D, D, "min_plus", return_arg=True)
+    >>> lengths[0], via[0]
+    (array([0., 1., 3.]), array([0, 0, 1]))
+    """
+    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
+        raise ValueError(
+            f"semiring must be one of {', '.join(SEMIRINGS)}, not {semiring!r}; gkmm takes your own functions"
+        )
+    _, selects, _, runner = SEMIRINGS[semiring]
+    if return_arg and not selects:
+        choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
+        raise ValueError(f"return_arg needs a semiring in which one term wins ({choices}), not {semiring!r}")
+    if type(A) is type(B) is np.ndarray and A.ndim == B.ndim == 2 and out is None and not return_arg:
+        (m, k), (depth, n) = A.shape, B.shape
+        if k == depth and m * n * (k + 1) <= _TINY_TERMS:
+            return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
+    if is_list_batch(A, B):
+        products = check_list(opN, opN, A, B, out, reduces=False, device=True)  # type: ignore[arg-type]
+        method = next(filter(None, map(runner, products)), None) if runner else None
+        return evaluate_list(products, partial(_recipe_for, semiring, return_arg, *_extremes(products)), method)
+    product = check_product(opN, opN, A, B, out, reduces=False, device=True)
+    recipe = _recipe_for(semiring, return_arg, *_extremes([product]), product)
+    return evaluate(product, recipe, runner(product) if runner else None)
+
+
+def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:
+    """Two small matrices need no batches, aliasing or shortcut, each of which outlasts their arithmetic."""
+    algebra, _, prepare_a, prepare_b, _ = _recipe(semiring, Types(A.dtype, B.dtype))
+    C = np.empty((len(A), B.shape[1]), algebra.dtypes[0])
+    run(Problem(algebra, Operand((A,), prepare_a), Operand((B.T,), prepare_b), Store((C,))))
+    return C
+
+
+def _extremes(products: list[Product]) -> tuple[int, bool]:
+    """The greatest k, and whether there is a long, thin product."""
+    depth, is_long = 0, False
+    for a, b, *_ in products:
+        depth = max(depth, a.shape[-1])
+        is_long |= a.shape[-1] >= _LONG_DEPTH and min(a.shape[-2], b.shape[-2]) <= _THIN_WIDTH
+    return depth, is_long
+
+
+def _recipe_for(semiring: str, return_arg: bool, depth: int, is_long: bool, product: Product) -> Recipe:
+    types = Types(product.a.dtype, product.b.dtype)
+    if return_arg:
+        types = types._replace(arg=np.dtype(np.int32 if depth < 2**31 else np.int64))
+    if is_long and (result := np.result_type(types.a, types.b)).kind in "fc":
+        types = types._replace(total=np.promote_types(result, np.float64))
+    recipe = _recipe(semiring, types)
+    cast = cast_for_out(product, recipe.algebra)
+    if cast is None:
+        return recipe
+    if return_arg and not np.can_cast(np.min_scalar_type(-max(depth, 1)), cast[1]):
+        raise TypeError(f"out has dtype {cast[1]} for the args, which cannot hold every p below {depth}")
+    return _recipe(semiring, types._replace(out=cast))
+
+
+@cache
+def _recipe(semiring: str, types: Types) -> Recipe:
+    for name, operand in (("A", types.a), ("B", types.b)):
+        if operand.kind == "c" and SEMIRINGS[semiring].ordered:
+            raise TypeError(f"{name} is complex, but the semiring {semiring!r} needs real numbers")
+    return SEMIRINGS[semiring].recipe(types._replace(a=native(types.a), b=native(types.b)))
