@@ -1,5 +1,6 @@
 import contextlib
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,8 @@ settings.load_profile("quick")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A tuning profile on this machine must not change what the tests cover.
 os.environ["HMLP_PROFILE"] = os.path.join(os.devnull, "none")
+
+collect_ignore = [] if find_spec("dask") else ["distributed"]
 
 
 @pytest.fixture(scope="session")
