@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.distances.measure import Points
 from hmlp.gate.arrays import native
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Op
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.problems import algebra_of, central_point
+from hmlp.pairs.measure import Points
+from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.points import central_point
 from hmlp.problem.problem import Operand, Problem, Sink
 from hmlp.problem.sinks import Nearest, Store
 from hmlp.run import run

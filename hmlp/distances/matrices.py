@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hmlp.distances import repair
-from hmlp.distances.measure import Measure
 from hmlp.gate.arrays import Array, native
-from hmlp.gate.outputs import allocate, check_out
+from hmlp.gate.outputs import check_out
+from hmlp.pairs.measure import Measure, measure_for
 from hmlp.pairs.metric import Metric
 from hmlp.pairs.points import point_sets
-from hmlp.pairs.problems import algebra_of
-from hmlp.pairs.results import checked_outs, store
+from hmlp.pairs.results import destination, store
 from hmlp.problem.problem import Problem
-from hmlp.problem.sinks import Condense, Store
 
 _HINT = "hmlp.knn, hmlp.radius_neighbors and hmlp.gkrm use every distance without storing them all"
 
@@ -67,7 +65,7 @@ def cdist(
     """
     x, y = point_sets(X, Y, device=True)
     shape = len(x), len(y)
-    return _distances(_measure(metric, params, (x,) if Y is None else (x, y), shape, out), x, y, shape, out)
+    return matrix_of(_measure(metric, params, (x,) if Y is None else (x, y), shape, out), x, y, shape, out)
 
 
 def pdist(X: ArrayLike, metric: str | Metric = "euclidean", *, out: Any = None, **params: Any) -> Any:
@@ -93,38 +91,34 @@ def pdist(X: ArrayLike, metric: str | Metric = "euclidean", *, out: Any = None, 
     """
     x, _ = point_sets(X, None)
     shape = (len(x) * (len(x) - 1) // 2,)
-    return _distances(_measure(metric, params, (x,), shape, out), x, x, shape, out)
+    return matrix_of(_measure(metric, params, (x,), shape, out), x, x, shape, out)
 
 
 def _measure(metric: str | Metric, params: dict[str, Any], sets: tuple[Array, ...], shape: tuple, out: Any) -> Measure:
     """`sets` holds X, and Y if that was given."""
     population = sets if all(shape) else (sets[-1][:0],)  # An empty result needs no estimates.
     at_least = None
-    if out is not None and not isinstance(metric, Metric):
+    if out is not None and isinstance(metric, str):
         dtype = check_out(out, shape, None).dtype
         at_least = np.finfo(dtype).dtype if dtype.kind in "fc" else None
-    return Measure(metric, params, sets[0], sets[-1], population, at_least)
+    return measure_for(metric, params, sets[0], sets[-1], population, at_least)
 
 
-def _distances(measure: Measure, X: Array, Y: Array, shape: tuple[int, ...], out: Any) -> Any:
-    algebra = algebra_of(measure.formula.ops, X.dtype, Y.dtype) if measure.dtype is None else None
-    dtypes: Any = (measure.dtype,) if algebra is None else algebra.dtypes
-    is_tuple = algebra is not None and algebra.is_tuple
-    if out is None:
-        results = tuple(allocate(shape, dtype, like=X, hint=_HINT) for dtype in dtypes)
-    elif is_tuple and not (isinstance(out, tuple) and len(out) == len(dtypes)):
-        raise TypeError(f"out must be a tuple of {len(dtypes)} arrays, because the metric gives a tuple")
-    else:
-        results = checked_outs(out if is_tuple else (out,), shape, dtypes, X)
-
-    a, b = measure.pair(X, Y)
-    sink, stored = (Condense if len(shape) == 1 else Store)(results), tuple(native(result.dtype) for result in results)
+def matrix_of(measure: Measure, X: Array, Y: Array, shape: tuple[int, ...], out: Any = None, hint: str = _HINT) -> Any:
+    """The measure of every pair or, if `shape` is 1-D, of those with j > i."""
+    # A result that is too large is refused before any pass over the points. A user's metric makes no such pass.
+    points = measure.pair(X, Y) if measure.dtype is None else None
+    traced = measure.algebra(*points) if points else None
+    dtypes: Any = traced.dtypes if traced else (measure.dtype,)
+    is_tuple = traced is not None and traced.is_tuple
+    sink, result = destination(out, shape, dtypes, is_tuple, X, hint)
+    a, b = points or measure.pair(X, Y)
+    stored = tuple([native(array.dtype) for array in sink.out])
 
     def direct() -> Problem:
-        if algebra is not None and stored == dtypes:
-            return measure.problem(algebra, a, b, sink)
-        cast = algebra_of(measure.ops(a, b), a.dtype, b.dtype, stored if is_tuple else stored[0])
-        return measure.problem(cast, a, b, sink)
+        if traced and stored == dtypes:
+            return measure.problem(traced, a, b, sink)
+        return measure.problem(measure.algebra(a, b, stored if is_tuple else stored[0]), a, b, sink)
 
     store(sink, direct, lambda: repair.store_by_products(measure, a, b, sink))
-    return out if out is not None else results if is_tuple else results[0]
+    return result

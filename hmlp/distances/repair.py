@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from hmlp.distances.expansion import Expansion
-from hmlp.distances.formula import Quadratic
-from hmlp.distances.measure import Measure, Points
 from hmlp.gate.arrays import native
 from hmlp.gate.overlap import detached
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import prepare_op
-from hmlp.pairs.euclidean import squares
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.problems import algebra_of, sample
+from hmlp.pairs.euclidean import squared_difference
+from hmlp.pairs.formula import Quadratic
+from hmlp.pairs.measure import Measure, Points
+from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.points import sample
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Condense, Store
 from hmlp.run import run
@@ -63,7 +63,7 @@ def _share_of_marks(quadratic: Quadratic, expansion: Expansion | None, Y: Points
     """The fraction of the pairs among a sample of Y that would be marked."""
     few = sample(Y, _SAMPLE)
     s = np.empty((len(few), len(few)), Y.dtype)
-    algebra = algebra_of(Metric(squares(Y.dtype, True, quadratic.w).op2), Y.dtype, Y.dtype)
+    algebra = algebra_of(Metric(squared_difference(quadratic.w)), Y.dtype, Y.dtype)
     run(Problem(algebra, few.operand(), few.operand(), Store((s,))))
     if expansion is None:
         marked = quadratic.distance(s) < quadratic.least_by_product
@@ -119,7 +119,7 @@ def _of_pairs(measure: Measure, X: Points, Y: Points, i: np.ndarray, j: np.ndarr
     """The distances of marked pairs, to the bit as the direct sum gives them: each difference's from 0."""
     quadratic, ops, dimension = measure.formula.quadratic, measure.formula.ops, Y.array.shape[1]
     if quadratic is not None and quadratic.least_by_product is not None:
-        ops = Metric(squares(Y.dtype, True).op2, opkernel=quadratic.distance)
+        ops = Metric(squared_difference(None), opkernel=quadratic.distance)
     algebra, real = algebra_of(ops, Y.dtype, Y.dtype, measure.dtype), Y.dtype.type
     difference = prepare_op(lambda x: real(x[1]) - real(x[0]), (native(X.array.dtype), native(Y.array.dtype)))
     zero, values = Operand((np.zeros((1, dimension), Y.dtype),)), np.empty((1, len(i)), measure.dtype)

@@ -8,14 +8,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from hmlp.distances.matrices import _distances
+from hmlp.distances.matrices import matrix_of
 from hmlp.distributed.layout import Blocks, checked, first_row, refuse_out, traced
 from hmlp.distributed.measure import Call
 from hmlp.distributed.tasks import Members, Parcel, Tasks
-from hmlp.neighbors.functions import _as_distances, _check_points, checked_k
-from hmlp.neighbors.selection import Candidates, Search, _keep_best
+from hmlp.neighbors.functions import as_distances, checked_k, refuse_nan
+from hmlp.neighbors.selection import Search, sort_rows
 from hmlp.pairs.metric import Metric
-from hmlp.problem.sinks import Nearest
 
 
 def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: None = None, **params: Any) -> Any:
@@ -34,8 +33,10 @@ def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: Non
     refuse_out(out)
     among_itself = Y is None
     X, Y = checked(X, Y)
-    sets = 0 if not (len(X) and len(Y)) else 1 if among_itself else 2  # From which V and VI are estimated.
-    call = Call(traced(metric, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
+    sets = 1 if among_itself else 2  # How many of X and Y give the estimates of V and VI.
+    if not (len(X) and len(Y)):  # An empty result needs none.
+        sets = 0
+    call = Call(traced(metric, params, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(sum(map(len, (X, Y)[:sets])))
     algebra = None if isinstance(call.metric, str) else call.metric.algebra
     dtypes: Any = algebra.dtypes if algebra else (measure.dtype,)
@@ -67,9 +68,11 @@ def knn(
     among_itself = Y is None
     X, Y = checked(X, Y)
     k = checked_k(k, len(Y), among_itself)
-    call = Call(traced(metric, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
+    call = Call(traced(metric, params, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(Y))
-    _check_points(metric, **{name: x for name, x in (("X", X), ("Y", Y)) if isinstance(x, np.ndarray)})
+    for name, source in (("X", X), ("Y", Y)):
+        if isinstance(source, np.ndarray):
+            refuse_nan(metric, name, source)
     queries, points = measure.pair(first_row(X), first_row(Y))
     algebra, dtype = Search(measure, points).algebra(queries)
 
@@ -77,20 +80,21 @@ def knn(
     shared, results = call.shared(tasks, (blocks.Y,)), {}
     count = k + among_itself  # A point is dropped from its own list at the end.
     search = partial(tasks.add, _candidates, count=count, rank_dtype=algebra.dtypes[0])
+    finish = partial(tasks.add, _neighbours, k=k, dtype=dtype, descending=measure.formula.descending)
     for i, rows in enumerate(blocks.rows):
         parts = [
             search(tasks.block(blocks.X, i, 0), tasks.block(blocks.Y, j, 0), shared, i=rows.start, j=span.start)
             for j, span in enumerate(blocks.columns)
         ]
         best = tasks.tree(_least, parts, count=count)
-        results[i, 0] = tasks.add(_neighbours, best, k=k, own=rows if among_itself else None, dtype=dtype)
+        results[i, 0] = finish(best, skip=rows if among_itself else None)
     distances, indices = tasks.arrays(results, [blocks.X.chunks[0], (k,)], [dtype, np.dtype(np.int64)])
     return distances, indices
 
 
 @np.errstate(over="warn")  # Of a float16 result.
 def _tile(call: Call, x: Any, y: Any, shared: Call | None, *, i: int, j: int) -> Members:
-    distances = _distances((shared or call).measure(x, y, i, j), x, y, (len(x), len(y)), None)
+    distances = matrix_of((shared or call).measure(x, y, i, j), x, y, (len(x), len(y)))
     return distances if isinstance(distances, tuple) else (distances,)
 
 
@@ -98,35 +102,26 @@ def _candidates(
     call: Call, x: Any, y: Any, shared: Call | None, *, i: int, j: int, count: int, rank_dtype: Any
 ) -> Members:
     """Each query's nearest points in one block, as ranks, which are less for the nearer, and indices."""
-    for name, block, first in (("X", x, i), ("Y", y, j)):
-        try:
-            _check_points(call.metric, **{name: block})
-        except ValueError:
-            row = first + np.isnan(block).any(axis=1).argmax()
-            raise ValueError(f"{name} has NaN in row {row}; drop or fill it, or use metric='nan_euclidean'") from None
+    refuse_nan(call.metric, "X", x, i)
+    refuse_nan(call.metric, "Y", y, j)
     measure = (shared or call).measure(x, y, i, j)
     queries, points = measure.pair(x, y)
     search = Search(measure, points)
     ranks, indices = search.nearest(queries, min(count, len(y)), None, search.algebra(queries)[0]).outputs
-    if ranks.dtype != rank_dtype:  # An estimated parameter is float64, and rounding makes new ties.
-        return _least(call, (ranks.astype(rank_dtype), indices + j), count=count)
-    return ranks, indices + j
+    # An estimated parameter makes the ranks float64. Rounding them makes new ties, which are put in order again.
+    return _least(call, (ranks.astype(rank_dtype, copy=False), indices + j), count=count)
 
 
 def _least(call: Call, *parts: Members, count: int) -> Members:
     ranks, indices = (np.concatenate(member, axis=1) for member in zip(*parts, strict=True))
-    best = Nearest(ranks[:, :count].copy(), indices[:, :count].copy())
-    if best.values.size:
-        _keep_best(Candidates(ranks, indices, floors=ranks[:, 0]), best)  # No proof is needed: all are candidates.
-    return best.values, best.indices
+    sort_rows(ranks, indices)
+    return ranks[:, :count].copy(), indices[:, :count].copy()
 
 
 @np.errstate(over="warn")
-def _neighbours(call: Call, best: Members, *, k: int, own: range | None, dtype: np.dtype) -> Members:
+def _neighbours(call: Call, best: Members, *, k: int, skip: range | None, dtype: np.dtype, descending: bool) -> Members:
     ranks, indices = best
-    if own is not None:
-        order = np.argsort(indices == np.array(own)[:, None], axis=1, kind="stable")[:, :k]
+    if skip is not None:
+        order = np.argsort(indices == np.array(skip)[:, None], axis=1, kind="stable")[:, :k]
         ranks, indices = np.take_along_axis(ranks, order, 1), np.take_along_axis(indices, order, 1)
-    measure = call.checked(0)
-    search = Search(measure, measure.points(np.ones((1, call.dimension), call.dtypes[1])))
-    return _as_distances(search, ranks.copy(), dtype), indices
+    return as_distances(ranks.copy(), dtype, descending), indices

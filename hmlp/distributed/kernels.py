@@ -12,11 +12,11 @@ import numpy as np
 from hmlp.distributed.arrays import as_source, blocked, stand_in
 from hmlp.distributed.layout import Blocks, checked, first_row, traced
 from hmlp.distributed.tasks import Members, Parcel, Tasks
+from hmlp.kernels.functions import checked_weights
 from hmlp.kernels.registry import describe, per_row
-from hmlp.kernels.sums import _scaled_sum, lowered_sums, ratios, sums
+from hmlp.kernels.sums import lowered_sums, ratios, scaled_sum, sums
 from hmlp.kernels.terms import Kernel
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.problems import TracedMetric
+from hmlp.pairs.metric import Metric, TracedMetric
 from hmlp.pairs.results import rounded
 
 
@@ -52,15 +52,15 @@ def kernel_sum(
     array([18., 15.,  8.])
     """
     X, Y = checked(X, Y)
-    if exclude_self and len(X) != len(Y):
-        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
     given = {"weights": weights, "log_weights": log_weights}
     if np.ndim(params.get("gamma", 0)):
         given["gamma"] = params.pop("gamma")
     along = {name: as_source(value, name) for name, value in given.items() if value is not None}
-    for name, value in along.items():
-        per_row(stand_in(value), name, stand_in(Y), columns=name == "weights")
-    call = _Call(traced(kernel, X, Y), params, normalize, exclude_self, ["X", "Y", *along])
+    stand_ins = {name: stand_in(value) for name, value in along.items()}
+    checked_weights(X, stand_in(Y), stand_ins.get("weights"), stand_ins.get("log_weights"), exclude_self)
+    if "gamma" in along:
+        per_row(stand_ins["gamma"], "gamma", stand_in(Y))
+    call = _Call(traced(kernel, params, X, Y, "kernel"), params, normalize, exclude_self, ["X", "Y", *along])
     _, dtype = _described(call, {n: first_row(x) for n, x in {"X": X, "Y": Y, **along}.items()})
 
     blocks, tasks = Blocks(X, Y), Tasks("kernel_sum", Parcel(call))
@@ -79,7 +79,7 @@ def kernel_sum(
 
 def _described(call: _Call, arrays: dict[str, np.ndarray]) -> tuple[Kernel, np.dtype]:
     params = call.params | ({"gamma": arrays["gamma"]} if "gamma" in arrays else {})
-    weights = [arrays[name] for name in ("weights", "log_weights") if name in arrays]
+    weights = arrays.get("weights"), arrays.get("log_weights")
     rescaled = call.normalize or "log_weights" in arrays
     return describe(arrays["X"], arrays["Y"], call.kernel, params, *weights, rescaled=rescaled)
 
@@ -119,7 +119,7 @@ def _add_scaled(call: _Call, *parts: Members) -> Members:
     totals, offsets, peaks = map(np.stack, zip(*parts, strict=True))
     offset = np.take_along_axis(offsets, (offsets + peaks).argmax(axis=0)[None], 0)[0]  # The heaviest part's.
     terms = zip(offsets - offset + peaks, totals, strict=True)
-    peak, total = reduce(_scaled_sum, terms, (np.full_like(offset, np.finfo(float).min), np.zeros_like(totals[0])))
+    peak, total = reduce(scaled_sum, terms, (np.full_like(offset, np.finfo(float).min), np.zeros_like(totals[0])))
     return total, offset, peak
 
 

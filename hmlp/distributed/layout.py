@@ -10,9 +10,9 @@ import numpy as np
 
 from hmlp.distributed.arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
 from hmlp.distributed.tasks import Key, Tasks
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.measure import users_measure
+from hmlp.pairs.metric import TracedMetric
 from hmlp.pairs.points import point_sets
-from hmlp.pairs.problems import TracedMetric, algebra_of
 from hmlp.products.arguments import check_product, opN
 
 
@@ -104,9 +104,13 @@ def checked(X: Any, Y: Any) -> tuple[Source, Source]:
     return X, Y
 
 
-def traced(metric: Any, X: Source, Y: Source) -> str | TracedMetric:
-    """A user's Metric as graphs. A name stays as it is."""
-    return TracedMetric(algebra=algebra_of(metric, X.dtype, Y.dtype)) if isinstance(metric, Metric) else metric
+def traced(metric: Any, params: dict[str, Any], X: Source, Y: Source, noun: str = "metric") -> str | TracedMetric:
+    """A user's metric or kernel as graphs. A name stays as it is."""
+    if isinstance(metric, str):
+        return metric
+    x, y = first_row(X), first_row(Y)
+    measure = users_measure(metric, params, x, y, noun)
+    return TracedMetric(algebra=measure.algebra(*measure.pair(x, y)))
 
 
 def first_row(x: Source) -> np.ndarray:

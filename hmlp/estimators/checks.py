@@ -12,7 +12,6 @@ from sklearn.utils import check_array, check_scalar
 from sklearn.utils.validation import validate_data
 
 from hmlp.gate.arrays import as_array
-from hmlp.pairs.metric import Metric
 
 _SCIKIT_LEARN_ALIASES = {"p": "minkowski", "infinity": "chebyshev"}
 
@@ -33,17 +32,22 @@ def _has_boxed_columns(x: Any) -> bool:
     return any(str(dtype) in ("object", "category") for dtype in (x.dtypes if x.ndim == 2 else [x.dtype]))
 
 
-def points(estimator: Any, X: Any, measure: Any, **keywords: Any) -> Any:
-    """scikit-learn's `validate_data`. Points become floats, unless that rounds them or `measure` is a user's."""
+def points(estimator: Any, X: Any, metric: Any, **keywords: Any) -> Any:
+    """scikit-learn's `validate_data`. Points become floats, unless that rounds them or `metric` is a user's."""
     if "y" in keywords:
         keywords["y"] = _gated(keywords["y"], "y")
-    dtype = "numeric" if isinstance(measure, Metric) else [np.float64, np.float32, np.int64, np.uint64]
+    dtype = [np.float64, np.float32, np.int64, np.uint64] if isinstance(metric, str) else "numeric"
     return validate_data(estimator, _gated(X, "X"), **{"dtype": dtype} | keywords)
 
 
-def own_metric(metric: Any, metric_params: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+def lower_case(name: Any) -> Any:
+    """A metric or a kernel, which need not be a name, in the form in which it is compared with names."""
+    return name.lower() if isinstance(name, str) else name
+
+
+def translated(metric: Any, metric_params: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
     """A metric and its parameters, from scikit-learn's spelling to that of `hmlp.cdist`."""
-    params = dict(metric_params or {})
+    metric, params = lower_case(metric), dict(metric_params or {})
     if metric == "mahalanobis" and (covariance := params.pop("V", None)) is not None:
         params.setdefault("VI", np.linalg.inv(as_array(covariance, "V")))
     return _SCIKIT_LEARN_ALIASES.get(metric, metric) if isinstance(metric, str) else metric, params

@@ -13,13 +13,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
-from hmlp.distances.measure import Measure
 from hmlp.estimators import checks
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums
 from hmlp.kernels.terms import Kernel
+from hmlp.pairs.measure import measure_for
 from hmlp.pairs.metric import Metric
-from hmlp.pairs.problems import algebra_of
 
 
 class _Profile(NamedTuple):
@@ -111,7 +110,7 @@ class KernelDensity(BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> KernelDensity:
         """Remembers the samples X and their weights. `y` is ignored."""
-        checks.one_of(self.kernel, "kernel", _PROFILES)
+        checks.one_of(checks.lower_case(self.kernel), "kernel", _PROFILES)
         checks.one_of(self.algorithm, "algorithm", ("auto", "ball_tree", "kd_tree"))
         checks.positive_integer(self.leaf_size, "leaf_size")
         for name in ("atol", "rtol"):
@@ -120,7 +119,7 @@ class KernelDensity(BaseEstimator):
             checks.one_of(self.bandwidth, "bandwidth", _RULES)
         elif not 0 < check_scalar(self.bandwidth, "bandwidth", Real) < math.inf:
             raise ValueError(f"bandwidth must be finite and greater than 0, not {self.bandwidth}")
-        X = self._points(X, reset=True)
+        X = checks.points(self, X, self.metric)
         self._distances(X[:1], X)  # Checks the metric.
         self._fit_X, self._sample_weight = X, checks.sample_weights(sample_weight, len(X))
         self.bandwidth_ = _RULES[self.bandwidth](*X.shape) if isinstance(self.bandwidth, str) else self.bandwidth
@@ -129,9 +128,11 @@ class KernelDensity(BaseEstimator):
     def score_samples(self, X: Any) -> np.ndarray:
         """The logarithm of the density at each row of X."""
         check_is_fitted(self, "bandwidth_")
-        X, (n, d), width = self._points(X, reset=False), self._fit_X.shape, np.float64(self.bandwidth_)
-        part, function, log_mass = _PROFILES[self.kernel]
-        is_rbf = (self.kernel, self.metric) == ("gaussian", "euclidean") and not self.metric_params
+        X = checks.points(self, X, self.metric, reset=False)
+        (n, d), width = self._fit_X.shape, np.float64(self.bandwidth_)
+        name = self.kernel.lower()
+        part, function, log_mass = _PROFILES[name]
+        is_rbf = name == "gaussian" and checks.lower_case(self.metric) == "euclidean" and not self.metric_params
         if is_rbf and 1e-150 < width < 1e150:  # Saves the root.
             as_float64 = np.empty(0)  # Weights of that dtype make the kernel float64.
             kernel = describe(X, self._fit_X, "rbf", {"gamma": 0.5 / width**2}, as_float64, rescaled=True)[0]
@@ -151,27 +152,23 @@ class KernelDensity(BaseEstimator):
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Random points from the density, for the "gaussian" and "tophat" kernels."""
         check_is_fitted(self, "bandwidth_")
-        if self.kernel not in ("gaussian", "tophat"):
+        if self.kernel.lower() not in ("gaussian", "tophat"):
             raise NotImplementedError(f"sample needs the gaussian or the tophat kernel, not {self.kernel}")
         random, (n, d) = check_random_state(random_state), self._fit_X.shape
         shares = np.arange(1, n + 1) if self._sample_weight is None else np.cumsum(self._sample_weight)
         centres = self._fit_X[np.searchsorted(shares, random.uniform(size=n_samples) * shares[-1], "right")]
         steps = random.normal(size=centres.shape)
-        if self.kernel == "tophat":
+        if self.kernel.lower() == "tophat":
             # Each step is scaled so that its length has the same quantile in the ball as it had before.
             lengths = np.linalg.norm(steps, axis=1, keepdims=True)
             steps *= chdtr(d, lengths**2) ** (1 / d) / lengths
         return centres + self.bandwidth_ * steps
 
-    def _points(self, X: Any, reset: bool) -> np.ndarray:
-        return checks.points(self, X, self.metric, reset=reset)
-
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""
-        metric, params = checks.own_metric(self.metric, self.metric_params)
-        measure = Measure(metric, params, X, Y, (Y,), at_least=np.dtype(np.float64))
+        measure = measure_for(*checks.translated(self.metric, self.metric_params), X, Y, (Y,), at_least=np.float64)
         a, b = measure.pair(X, Y)
-        algebra = algebra_of(measure.ops(a, b), a.dtype, b.dtype, np.float64)
+        algebra = measure.algebra(a, b, np.float64)
         if algebra.is_tuple:
             raise TypeError("metric is a Metric that gives a tuple; give it an opkernel that returns one number")
         return Kernel(algebra, a.operand(), b.operand(), np.dtype(np.float64))

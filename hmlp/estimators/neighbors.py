@@ -91,7 +91,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if self.n_neighbors is not None:  # `kneighbors` may be given it instead.
             checks.positive_integer(self.n_neighbors, "n_neighbors")
         checks.positive_integer(self.leaf_size, "leaf_size")
-        metric, params = checks.own_metric(self.metric, self.metric_params)
+        metric, params = checks.translated(self.metric, self.metric_params)
         if metric == "minkowski":
             order = params.setdefault("p", self.p)
             if params.keys() == {"p"} and order in _NAMED_ORDERS:
@@ -143,8 +143,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
-        tags.input_tags.allow_nan = self.metric == "nan_euclidean"
+        tags.input_tags.pairwise = tags.input_tags.positive_only = checks.lower_case(self.metric) == "precomputed"
+        tags.input_tags.allow_nan = checks.lower_case(self.metric) == "nan_euclidean"
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -195,8 +195,10 @@ class _Directions:
 
     def knn(self, X: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
         distances, indices = self._index.knn(None if X is None else np.pad(X, ((0, 0), (0, 1))), k)
-        rows, first = np.flatnonzero(self._is_origin if X is None else ~X.any(axis=1)), np.arange(k)
-        distances[rows], indices[rows] = 1, first + (first >= rows[:, None]) if X is None else first
+        origins = np.flatnonzero(self._is_origin if X is None else ~X.any(axis=1))
+        distances[origins], indices[origins] = 1, np.arange(k)  # All points tie, so the first k win.
+        if X is None:  # Each query passes over itself.
+            indices[origins] += np.arange(k) >= origins[:, None]
         return distances, indices
 
 

@@ -13,8 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from hmlp.estimators import checks, solvers
 from hmlp.gate.arrays import as_array
 from hmlp.kernels.functions import kernel_matrix, kernel_sum
-from hmlp.kernels.registry import parameters
+from hmlp.kernels.registry import KERNELS
 from hmlp.pairs.metric import Metric
+from hmlp.pairs.names import parameters
 from hmlp.products.primitives import gkmm
 
 # Up to this many samples the kernel matrix is formed (72 MB) and factorised; beyond, it never exists.
@@ -79,7 +80,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """Finds `dual_coef_` for the samples X and their targets y, which may have several columns."""
         params = self._parameters()
         X, y = checks.points(self, X, self.kernel, y=y, multi_output=True, y_numeric=True)
-        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
+        if self._is_precomputed and X.shape[0] != X.shape[1]:
             raise ValueError(f"X must be square when the kernel is precomputed, but has shape {X.shape}")
         targets = y.reshape(len(y), -1).astype(np.float64)
         alphas = as_array(self.alpha, "alpha").astype(np.float64).ravel()
@@ -103,31 +104,37 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.pairwise = self._is_precomputed
         return tags
+
+    @property
+    def _is_precomputed(self) -> bool:
+        return checks.lower_case(self.kernel) == "precomputed"
 
     def _parameters(self) -> dict[str, Any]:
         if self.gamma is not None:
             check_scalar(self.gamma, "gamma", Real, min_val=0)
-        known = () if self.kernel == "precomputed" or isinstance(self.kernel, Metric) else parameters(self.kernel)
-        own = {"gamma": self.gamma, "degree": self.degree, "coef0": self.coef0}
+        known: dict[str, Any] = {}
+        if isinstance(self.kernel, str) and not self._is_precomputed:
+            known = parameters(KERNELS.find(self.kernel))
+        direct = {"gamma": self.gamma, "degree": self.degree, "coef0": self.coef0}
         # As in scikit-learn, kernel_params does not override the estimator's own parameters.
-        extra = {name: value for name, value in (self.kernel_params or {}).items() if name not in own}
-        return extra | {name: value for name, value in own.items() if name in known}
+        extra = {name: value for name, value in (self.kernel_params or {}).items() if name not in direct}
+        return extra | {name: value for name, value in direct.items() if name in known}
 
     def _multiply(self, X: np.ndarray, Y: np.ndarray, z: np.ndarray, params: dict[str, Any]) -> np.ndarray:
-        if self.kernel == "precomputed":
+        if self._is_precomputed:
             return gkmm("N", "N", X, z)
         return kernel_sum(X, Y, z, self.kernel, **params)
 
     def _solve(
         self, X: np.ndarray, params: dict[str, Any], scales: np.ndarray, alphas: np.ndarray, b: np.ndarray
     ) -> np.ndarray:
-        if self.kernel != "precomputed" and not isinstance(self.kernel, Metric) and X.dtype == np.float32:
+        if isinstance(self.kernel, str) and not self._is_precomputed and X.dtype == np.float32:
             X = X.astype(np.float64)
 
         def block(rows: Any, columns: Any) -> np.ndarray:
-            if self.kernel == "precomputed":
+            if self._is_precomputed:
                 return X[np.arange(len(X))[rows, None], np.arange(len(X))[columns]].astype(np.float64)
             return kernel_matrix(X[rows], X[columns], self.kernel, **params).astype(np.float64, copy=False)
 

@@ -1,5 +1,5 @@
 """Kernel matrices, and sums over their rows that never form them.
 
-`registry` says what each kernel is, as the `terms` of a value. `sums` weights, normalises and takes the logarithm
-of their rows. `functions` and `linear_operator` check the arguments and are the public interface.
+`registry` says what each kernel is, as a function of a metric, and gives its `terms`. `sums` weights, normalises and
+takes the logarithm of their rows. `functions` and `linear_operator` check the arguments and are the public interface.
 """

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.distances.matrices import matrix_of
 from hmlp.gate.arrays import Array, native
-from hmlp.gate.outputs import allocate
-from hmlp.kernels.registry import describe, own_measure, per_row
+from hmlp.kernels.registry import describe, per_row
 from hmlp.kernels.sums import log_sums, means, sums
+from hmlp.pairs.measure import users_measure
 from hmlp.pairs.metric import Metric
 from hmlp.pairs.points import point_sets, result_dtype
-from hmlp.pairs.results import checked_outs, rounded, store
-from hmlp.problem.problem import Problem
-from hmlp.problem.sinks import Store
+from hmlp.pairs.results import destination, rounded, store
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
@@ -55,21 +54,14 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: A
            [0.  , 0.75, 0.  ]])
     """
     X, Y = point_sets(X, Y, device=True)
+    shape = len(X), len(Y)
+    if not isinstance(kernel, str):
+        return matrix_of(users_measure(kernel, params, X, Y, "kernel"), X, Y, shape, out, _HINT)
     # The result comes first, so that one which is too large is refused before any pass over the points.
-    dtype = own_measure(X, Y, kernel).dtypes[0] if isinstance(kernel, Metric) else result_dtype(X, Y)
-    if out is None:
-        out = target = allocate((len(X), len(Y)), dtype, like=X, hint=_HINT)
-    else:
-        (target,) = checked_outs((out,), (len(X), len(Y)), (dtype,), X)
-    sink, stored = Store((target,)), native(target.dtype)
-    described, _ = describe(X, Y, kernel, params, target)
-    if isinstance(kernel, Metric):
-        measure = described.measure if stored == dtype else own_measure(X, Y, kernel, stored)
-        problem = Problem(measure, described.a, described.b, sink)
-    else:
-        problem = described.problem(described.value(), sink, dtype=stored)
-    store(sink, lambda: problem)
-    return out
+    sink, result = destination(out, shape, (result_dtype(X, Y),), False, X, _HINT)
+    described, _ = describe(X, Y, kernel, params, *sink.out)
+    store(sink, lambda: described.problem(described.value(), sink, dtype=native(sink.out[0].dtype)))
+    return result
 
 
 def kernel_sum(
@@ -125,14 +117,9 @@ def kernel_sum(
     array([7.])
     """
     X, Y = point_sets(X, Y, device=True)
-    if exclude_self and len(X) != len(Y):
-        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
-    if weights is not None:
-        weights = per_row(weights, "weights", Y, columns=True)
-    if log_weights is not None:
-        log_weights = per_row(log_weights, "log_weights", Y)
-    given = [w for w in (weights, log_weights) if w is not None]
-    described, dtype = describe(X, Y, kernel, params, *given, rescaled=normalize or log_weights is not None)
+    weights, log_weights = checked_weights(X, Y, weights, log_weights, exclude_self)
+    rescaled = normalize or log_weights is not None
+    described, dtype = describe(X, Y, kernel, params, weights, log_weights, rescaled=rescaled)
     if exclude_self:
         described = described.without_diagonal(0)
     several = weights is not None and weights.ndim == 2
@@ -174,8 +161,17 @@ def kernel_logsumexp(
     array([      0., -810000.])
     """
     X, Y = point_sets(X, Y)
-    given = [] if log_weights is None else [log_weights := per_row(log_weights, "log_weights", Y)]
-    described, dtype = describe(X, Y, kernel, params, *given, rescaled=True)
+    _, log_weights = checked_weights(X, Y, None, log_weights)
+    described, dtype = describe(X, Y, kernel, params, log_weights, rescaled=True)
     if dtype.kind == "c":
         raise TypeError("kernel is a Metric with complex values, but kernel_logsumexp needs real ones")
     return rounded(log_sums(described, log_weights), dtype)
+
+
+def checked_weights(X: Array, Y: Array, weights: Any, log_weights: Any, exclude_self: bool = False) -> tuple[Any, Any]:
+    """Checks these arguments of `kernel_sum`, and gives both kinds of weights as arrays or None."""
+    if exclude_self and len(X) != len(Y):
+        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
+    if weights is not None:
+        weights = per_row(weights, "weights", Y, columns=True)
+    return weights, None if log_weights is None else per_row(log_weights, "log_weights", Y)

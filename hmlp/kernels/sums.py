@@ -98,7 +98,7 @@ def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
             totals = sums(kernel.lowered(peaks), None)[:, 0]
         else:
             term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
-            peaks, totals = kernel.fold(term, _scaled_sum, (limits.min, np.float64(0)))
+            peaks, totals = kernel.fold(term, scaled_sum, (limits.min, np.float64(0)))
         return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals, dtype=np.float64) + offset
 
 
@@ -112,7 +112,7 @@ def _greater(c: Any, x: Any) -> Any:
     return x if x > c else c
 
 
-def _scaled_sum(c: Any, x: Any) -> Any:
+def scaled_sum(c: Any, x: Any) -> Any:
     """The sum of two numbers, each given as (exponent, factor), for one exp."""
     (peak, total), (exponent, factor) = c, x
     gap = exponent - peak
@@ -126,8 +126,8 @@ def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:
         return kernel.weigh(term, None)
     if weights.dtype.kind != "c":
         return kernel.weigh(term, weights.astype(kernel.real, order="C", copy=False))
-    pairs = np.result_type(kernel.real, np.complex64)
-    return kernel.weigh(term, weights.astype(pairs, order="C").view(kernel.real)).view(pairs)
+    dtype = np.result_type(kernel.real, np.complex64)  # A complex column is summed as two real ones.
+    return kernel.weigh(term, weights.astype(dtype, order="C").view(kernel.real)).view(dtype)
 
 
 def _in_use(weights: Array, log_weights: Array | None) -> Array:
@@ -150,7 +150,8 @@ def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:
 def _balanced(weights: Array, log_weights: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """Moves the weights' sizes into their logarithms, so that an exp overflows only if its term does.
 
-    No logarithm more than doubles, and so neither does its rounding error.
+    A weight of 1e-300 with a log weight of 800 becomes a weight of 1 with 109.2. A log weight moves by at most
+    its own size, so its rounding error at most doubles.
     """
     weights = weights.astype(np.result_type(weights.dtype, np.float64))
     log_weights = log_weights.astype(np.float64)

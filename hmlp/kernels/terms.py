@@ -23,13 +23,13 @@ Term = Callable[[Any, Any, Any], Any]  # Takes the measure t of the points i and
 
 
 class Kernel(NamedTuple):
-    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `measure` gives for the pair.
+    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `algebra` gives for the pair.
 
     At least one of the two parts is there. The exponent is kept apart so that sums can shift it into range.
     t is one number or, for a user's kernel that has both parts, a pair.
     """
 
-    measure: Algebra
+    algebra: Algebra
     a: Operand
     b: Operand
     dtype: np.dtype  # Of both parts: float32 or float64. Only a user's factor may be complex.
@@ -44,12 +44,12 @@ class Kernel(NamedTuple):
 
     @property
     def real(self) -> np.dtype:
-        return np.finfo(self.dtype).dtype
+        return np.finfo(self.dtype).dtype if self.dtype.kind == "c" else self.dtype
 
     def measure_cost(self) -> int:
         """Roughly how many instructions t takes."""
         depth = self.a.arrays[0].shape[1]
-        return depth * cost(self.measure.fold.step.graph) + cost(self.measure.finish.graph)
+        return depth * cost(self.algebra.fold.step.graph) + cost(self.algebra.finish.graph)
 
     def value(self) -> Term:
         factor, exponent = self.factor, self.exponent
@@ -70,7 +70,7 @@ class Kernel(NamedTuple):
             return term and (lambda t, i, j: term(t, j, i))
 
         parts = mirrored(self.factor), mirrored(self.exponent)
-        return Kernel(transposed(self.measure), self.b, self.a, self.dtype, *parts, self.decays)
+        return Kernel(transposed(self.algebra), self.b, self.a, self.dtype, *parts, self.decays)
 
     def without_diagonal(self, diagonal: int) -> Kernel:
         """With zeros where j - i is `diagonal`."""
@@ -95,7 +95,7 @@ class Kernel(NamedTuple):
             if exponent is not None:
                 return exponent(t, i, j) + log_weight
             assert factor is not None
-            # Where the kernel is 0, a huge weight must neither give 0 * inf nor become the row's peak.
+            # -inf where the factor is 0: the term is then 0, not 0 * inf, and is never the row's greatest.
             return never if factor(t, i, j) == 0 else log_weight
 
         kernel = self._replace(exponent=weighted, decays=False)
@@ -110,12 +110,10 @@ class Kernel(NamedTuple):
         assert exponent is not None
         return self._replace(exponent=lambda t, i, j: exponent(t, i, j) - peaks[i], decays=True)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return allocate(shape, dtype, like=self.a.arrays[0])
-
     def weigh(self, term: Term, weights: Array | None) -> Array:
         """The sums over j of a real `term` times `weights[j, r]`, which default to one column of ones."""
-        out = self.empty((self.shape[0], 1 if weights is None else weights.shape[1]), self.real)
+        X = self.a.arrays[0]
+        out = allocate((len(X), 1 if weights is None else weights.shape[1]), self.real, like=X)
         if weights is None:
             run(self.problem(term, Reduce((out[:, 0],))))
         elif weights.shape[1] == 1 and isinstance(weights, np.ndarray):  # On a GPU, Weigh is quicker.
@@ -128,7 +126,7 @@ class Kernel(NamedTuple):
     def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:
         """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
         members = identity if isinstance(identity, tuple) else (identity,)
-        out = tuple(self.empty(self.shape[:1], member.dtype) for member in members)
+        out = tuple(allocate(self.shape[:1], member.dtype, like=self.a.arrays[0]) for member in members)
         problem = self.problem(term, Reduce(out), opreduce=merge, init_c=identity)
         reduce = problem.algebra.reduce
         assert reduce is not None
@@ -139,12 +137,12 @@ class Kernel(NamedTuple):
 
     def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
         """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
-        dtypes = self.measure.finish.graph.dtypes
+        dtypes = self.algebra.finish.graph.dtypes
         trace = gkrm_algebra if isinstance(sink, Reduce) else gkmm_algebra
-        # This algebra's own fold only gives `term` an argument of the right dtype. The measure replaces it.
+        # The outer fold only gives `term` an argument of the right dtype. That of `self.algebra` replaces it.
         if len(dtypes) == 2:
             keywords |= {"op2": lambda a, b: (a, b)}
         outer = trace(dtypes[0], dtypes[-1], opkernel=term, **keywords)
-        finish = followed(self.measure.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
-        algebra = outer._replace(fold=self.measure.fold, finish=finish)
+        finish = followed(self.algebra.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
+        algebra = Algebra(self.algebra.fold, finish, outer.reduce, outer.dtypes, outer.is_tuple)
         return Problem(algebra, self.a, self.b, sink)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.distances.measure import ARRAY_PARAMETERS, Measure, Points
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.outputs import allocate
 from hmlp.neighbors.selection import Search
 from hmlp.ops.graph import Algebra
 from hmlp.packing.panels import prepack
+from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, measure_for
 from hmlp.pairs.metric import Metric
-from hmlp.pairs.points import point_sets, refuse_nan
+from hmlp.pairs.points import first_row_where, point_sets
 from hmlp.pairs.results import HALF_LIMIT, rounded
 from hmlp.pairs.wide import is_wide
 from hmlp.problem.problem import Problem
@@ -63,8 +63,7 @@ def knn(
     >>> hmlp.knn([[0.0]], [[1.0], [-1.0], [3.0], [0.5]], k=3)
     (array([[0.5, 1. , 1. ]]), array([[3, 0, 1]]))
     """
-    search, queries, skip = _single_use(X, Y, metric, params)
-    return _nearest(search, queries, skip, k)
+    return _nearest(*_single_use(X, Y, metric, params), k)
 
 
 def radius_neighbors(
@@ -96,8 +95,7 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([0, 2], [1.0, 0.0])
     """
-    search, queries, skip = _single_use(X, Y, metric, params)
-    return _within(search, queries, skip, radius)
+    return _within(*_single_use(X, Y, metric, params), radius)
 
 
 class Neighbors:
@@ -132,7 +130,7 @@ class Neighbors:
             for name, value in params.items()
         }
         self._searches: dict[tuple[np.dtype, bool], Search] = {}
-        _check_points(metric, Y=self._points)
+        refuse_nan(metric, "Y", self._points)
         self._search(self._points)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,7 +157,7 @@ class Neighbors:
             search = self._search(self._points)
             return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
         x, _ = point_sets(X, self._points)
-        _check_points(self._metric, X=x)
+        refuse_nan(self._metric, "X", x)
         search = self._search(x)
         return search, search.measure.points(x), None
 
@@ -168,7 +166,7 @@ class Neighbors:
         kind = X.dtype, is_wide(X)
         if kind not in self._searches:
             Y = self._points
-            measure = Measure(self._metric, self._params, X, Y, (Y,))
+            measure = measure_for(self._metric, self._params, X, Y, (Y,))
             # Only among bool points does the queries' dtype matter other than through these two.
             alike = [
                 search.Y
@@ -181,7 +179,7 @@ class Neighbors:
 
 def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
     points = measure.points(Y)
-    if measure.formula.tame is not None:
+    if measure.formula.unguarded is not None:
         points.scan()
     if points.dtype == points.array.dtype and points.dtype.char not in "eFD":
         points.packed = prepack(points.array)
@@ -192,16 +190,21 @@ def _single_use(
     X: ArrayLike, Y: ArrayLike | None, metric: str | Metric, params: dict[str, Any]
 ) -> tuple[Search, Points, np.ndarray | None]:
     x, y = point_sets(X, Y)
-    _check_points(metric, **({"X": x} if y is x else {"X": x, "Y": y}))
-    measure = Measure(metric, params, x, y, (y,))
+    refuse_nan(metric, "X", x)
+    if y is not x:
+        refuse_nan(metric, "Y", y)
+    measure = measure_for(metric, params, x, y, (y,))
     queries, points = measure.pair(x, y)
     return Search(measure, points), queries, np.arange(len(x), dtype=np.int64) if Y is None else None
 
 
-def _check_points(metric: str | Metric, **sets: np.ndarray) -> None:
-    if not (isinstance(metric, str) and metric.lower() == "nan_euclidean"):
-        for name, points in sets.items():
-            refuse_nan(points, name, "drop or fill that row, or use metric='nan_euclidean'")
+def refuse_nan(metric: Any, name: str, points: np.ndarray, first_row: int = 0) -> None:
+    """Names the first row with a NaN, unless the metric takes that for a missing value."""
+    if points.dtype.kind not in "fc" or (isinstance(metric, str) and metric.lower() == "nan_euclidean"):
+        return
+    if points.size and np.isnan(points.min()):
+        row = first_row + (first_row_where(np.isnan, points) or 0)
+        raise ValueError(f"{name} has NaN in row {row}; drop or fill that row, or use metric='nan_euclidean'")
 
 
 def checked_k(k: Any, points: int, among_itself: bool) -> int:
@@ -220,14 +223,15 @@ def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tupl
     k = checked_k(k, len(search.Y), skip is not None)
     algebra, dtype = search.algebra(X)
     found = search.nearest(X, k, skip, algebra)
-    return _as_distances(search, found.values, dtype), found.indices
+    return as_distances(found.values, dtype, search.measure.formula.descending), found.indices
 
 
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:
     from scipy.sparse import csr_array
 
     algebra, dtype = search.algebra(X)
-    limits = _limits(radius, len(X), algebra.dtypes[0], dtype, search.measure.formula.descending)
+    descending = search.measure.formula.descending
+    limits = _limits(radius, len(X), algebra.dtypes[0], dtype, descending)
     _refuse_too_many(search, algebra, X, limits)
     sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
     run(search.measure.problem(algebra, X, search.Y, sink))
@@ -241,7 +245,7 @@ def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLik
     if dtype == np.float16:  # SciPy has no sparse float16, so float32 holds those values, and any beyond them.
         in_range = abs(values) <= HALF_LIMIT
         values[in_range], dtype = values[in_range].astype(dtype), np.dtype(np.float32)
-    return csr_array((_as_distances(search, values, dtype), (rows, columns)), shape=shape)
+    return csr_array((as_distances(values, dtype, descending), (rows, columns)), shape=shape)
 
 
 def _limits(radius: ArrayLike, count: int, ranked: np.dtype, reported: np.dtype, descending: bool) -> np.ndarray:
@@ -288,9 +292,9 @@ def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.nda
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
 
 
-def _as_distances(search: Search, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def as_distances(values: np.ndarray, dtype: np.dtype, descending: bool) -> np.ndarray:
     """The metric's own values, from the floats by which the engine ordered them."""
-    if search.measure.formula.descending:
+    if descending:
         np.negative(values, out=values)
     if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
         raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")

@@ -11,18 +11,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import neg
 from typing import NamedTuple
 
 import numpy as np
 
 from hmlp.distances.expansion import Expansion
-from hmlp.distances.formula import Quadratic
-from hmlp.distances.measure import Measure, Points
 from hmlp.gate.outputs import allocate
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.problems import algebra_of
+from hmlp.pairs.formula import Formula, Quadratic
+from hmlp.pairs.measure import Measure, Points
+from hmlp.pairs.metric import Metric, algebra_of
 from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Nearest, Store
@@ -56,18 +56,18 @@ class Search:
 
     def algebra(self, X: Points) -> tuple[Algebra, np.dtype]:
         """Ops that give a float which is less for a nearer point, and the dtype of the metric's own value."""
-        ops, dtype = self.measure.ops(X, self.Y), self.measure.dtype
-        if self.measure.formula.descending:
-            ops = replace(ops, opkernel=lambda v: -v)
+        measure, dtype = self.measure, self.measure.dtype
+        if measure.formula.descending:
+            measure = Measure(Formula(replace(measure.formula.ops, opkernel=neg)))
         if dtype is not None:
-            return algebra_of(ops, X.dtype, self.Y.dtype, np.promote_types(dtype, np.float32)), dtype
-        algebra = algebra_of(ops, X.dtype, self.Y.dtype)
+            return measure.algebra(X, self.Y, np.promote_types(dtype, np.float32)), dtype
+        algebra = measure.algebra(X, self.Y)
         dtype = algebra.dtypes[0]
         if algebra.is_tuple or dtype.kind == "c":
             gives = "a tuple" if algebra.is_tuple else dtype
             raise TypeError(f"metric must give one real number to order neighbours by, but gives {gives}")
         if dtype.kind != "f" or dtype.itemsize < 4:
-            algebra = algebra_of(ops, X.dtype, self.Y.dtype, np.float64)
+            algebra = measure.algebra(X, self.Y, np.float64)
         return algebra, dtype
 
     def nearest(self, X: Points, k: int, skip: np.ndarray | None, algebra: Algebra) -> Nearest:
@@ -105,7 +105,8 @@ class Search:
 
     def _sieves(self, X: Points, k: int, algebra: Algebra) -> Iterator[Sieve]:
         """Those that are worth trying on these queries, the quickest first."""
-        quadratic, tame, dimension = self.measure.formula.quadratic, self.measure.formula.tame, X.array.shape[1]
+        formula, dimension = self.measure.formula, X.array.shape[1]
+        quadratic = formula.quadratic
         count = k + 1 + k // 16 + min(3, dimension // 32)  # The error bound grows with the dimension.
         if quadratic is None or len(X) < LEAST_QUERIES or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
             return
@@ -114,8 +115,8 @@ class Search:
             fits = LEAST_DIMENSION <= dimension and (dimension <= _LONGEST_FLOAT32_PRODUCT or dtype.itemsize > 4)
             if fits and (expansion := self._expansion(quadratic, dtype)):
                 yield partial(self._by_expansion, expansion, quadratic, algebra, count)
-        if tame is not None and self.measure.is_tame(X, self.Y):
-            yield partial(self._by_squares, Metric(tame.op2), algebra.dtypes[0], k + 1)
+        if formula.unguarded and self.measure.is_in_safe_range(X, self.Y):
+            yield partial(self._by_squares, Metric(formula.unguarded.op2), algebra.dtypes[0], k + 1)
 
     def _expansion(self, quadratic: Quadratic, dtype: np.dtype) -> Expansion | None:
         if dtype not in self._expansions:
@@ -164,15 +165,19 @@ def _of_candidates(algebra: Algebra, X: Points, Y: Points, indices: np.ndarray) 
     return distances
 
 
-def _keep_best(candidates: Candidates, sink: Nearest) -> np.ndarray:
-    """Writes each query's best candidates into the sink, and gives the rows that are not proved."""
-    distances, indices, floors = candidates
+def sort_rows(distances: np.ndarray, indices: np.ndarray) -> None:
+    """Orders each query's neighbours by distance and then by index, in place."""
     before, after = distances[:, :-1], distances[:, 1:]
     ordered = (before < after) | ((before == after) & (indices[:, :-1] < indices[:, 1:]))
     rows = np.flatnonzero(~ordered.all(axis=1))
     order = rows[:, None], np.lexsort((indices[rows], distances[rows]))
     distances[rows], indices[rows] = distances[order], indices[order]
-    k = sink.values.shape[1]
+
+
+def _keep_best(candidates: Candidates, sink: Nearest) -> np.ndarray:
+    """Writes each query's best candidates into the sink, and gives the rows that are not proved."""
+    (distances, indices, floors), k = candidates, sink.values.shape[1]
+    sort_rows(distances, indices)
     sink.values[...], sink.indices[...] = distances[:, :k], indices[:, :k]
     return np.flatnonzero(~(sink.values[:, -1] < floors))
 

@@ -1,4 +1,4 @@
-"""The public description of a user's own metric or kernel."""
+"""A metric or kernel as ops on coordinates, and the algebra that they make."""
 
 from __future__ import annotations
 
@@ -6,6 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 from typing import Any
+
+import numpy as np
+
+from hmlp.ops.algebra import gkmm_algebra
+from hmlp.ops.graph import Algebra
+from hmlp.ops.rewrite import in_order, reindexed, then_cast
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,3 +61,39 @@ class Metric:
             op = getattr(self, name)
             if not callable(op) and not (name == "opkernel" and op is None):
                 raise TypeError(f"{name} must be callable, not {type(op).__name__}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedMetric(Metric):
+    """A user's Metric as graphs, for points of the dtypes that it was traced with. It has no callables."""
+
+    op2: Any = None
+    op1: Any = None
+    algebra: Algebra
+
+    def __post_init__(self) -> None:
+        pass
+
+    def at(self, i: int, j: int) -> TracedMetric:
+        """For the block whose first pair is (i, j)."""
+        return TracedMetric(algebra=self.algebra._replace(finish=reindexed(self.algebra.finish, {"i": i, "j": j})))
+
+
+def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = None) -> Algebra:
+    """The ops, for native dtypes. They fold in order, so a pair's value is the same in a problem of any shape."""
+    if isinstance(ops, TracedMetric):
+        if dtype is None:
+            return ops.algebra
+        finish = ops.algebra.finish._replace(graph=then_cast(ops.algebra.finish.graph, np.dtype(dtype)))
+        return ops.algebra._replace(finish=finish, dtypes=(np.dtype(dtype),))
+    algebra = gkmm_algebra(
+        a_dtype,
+        b_dtype,
+        op1=ops.op1,
+        op2=ops.op2,
+        opkernel=ops.opkernel,
+        init_v=ops.init_v,
+        dtype=dtype,
+        acc_dtype=ops.acc_dtype,
+    )
+    return in_order(algebra)

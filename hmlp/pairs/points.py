@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_points, same_device
-from hmlp.ops.algebra import prepare_op
-from hmlp.pairs.wide import WIDE, widened
-from hmlp.problem.problem import Operand
 
 # A float32 sum of n like terms drifts by up to n / 4 roundings. Past this many it is kept in float64.
 LONGEST_FLOAT32_SUM = 2048
+
+CENTRE_SAMPLE = 31  # The median of this many points lies about a quarter of a deviation from the true one.
 
 _SCAN_ELEMENTS = 1 << 15  # A piece and its temporaries stay in the L2 cache.
 
@@ -47,16 +46,6 @@ def working_dtype(dtype: np.dtype, dimension: int) -> np.dtype:
     return np.dtype(np.float32 if dtype.itemsize <= 4 and dimension <= LONGEST_FLOAT32_SUM else np.float64)
 
 
-def operand(points: Array, dtype: np.dtype) -> Operand:
-    """The points as the engine reads them, converted to `dtype`, which may be `WIDE`, while they are packed."""
-    if points.dtype.type is dtype.type:
-        return Operand((points,))
-    if dtype == WIDE and points.dtype.kind in "iu" and points.dtype.itemsize == 8:
-        return Operand((points,), prepare_op(widened, (points.dtype,)))
-    convert = dtype.type
-    return Operand((points,), prepare_op(lambda x: convert(x), (points.dtype,)))
-
-
 def pieces(points: Array) -> Iterator[tuple[int, Array]]:
     """Blocks of whole rows, small enough for temporaries of their size, each with its first row's index."""
     if not isinstance(points, np.ndarray):
@@ -67,44 +56,47 @@ def pieces(points: Array) -> Iterator[tuple[int, Array]]:
         yield start, points[start : start + step]
 
 
+def on_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def sample(points: Array, count: int) -> Array:
+    """At most `count` of the points, evenly spaced."""
+    return points[:: max(1, -(-len(points) // count))]
+
+
+def central_point(points: Array, dtype: np.dtype) -> np.ndarray:
+    """A finite point amid the others. Its coordinates occur among theirs, so whole numbers stay whole."""
+    rows = np.sort(on_host(sample(points, CENTRE_SAMPLE)).astype(dtype), axis=0)
+    middle = rows[len(rows) // 2] if len(rows) else np.zeros(points.shape[1], dtype)
+    return np.where(np.isfinite(middle), middle, 0)
+
+
 def magnitudes(points: Array) -> tuple[float, float]:
     """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
     if points.dtype.kind != "f":
         return 1.0, 2.0 ** (8 * points.dtype.itemsize)
-    if not isinstance(points, np.ndarray) and points.size:
-        return _device_magnitudes(points)
-    least, greatest = math.inf, 0.0
+    # Floats without a sign are ordered as their bits are, with NaN above infinity. Comparing the floats themselves
+    # would not do on a GPU, where CuPy takes subnormal float32 numbers for 0.
+    word, real = np.dtype(f"u{points.itemsize}"), points.dtype.type
+    infinity, all_but_sign = int(real(math.inf).view(word)), word.type(2 ** (8 * word.itemsize - 1) - 1)
+    least, greatest = infinity, 0
     for _, piece in pieces(points) if points.size else ():
-        sizes = abs(piece)
-        low, high = float(sizes.min()), float(sizes.max())
-        if math.isnan(high):
-            sizes = np.fmax(sizes, 0)
-            low, high = 0.0, float(sizes.max())
-        if low == 0 and high > 0:
-            # Floats without a sign are ordered as their bits are. Less one, 0 wraps round to the top.
-            bits = sizes.view(f"u{sizes.itemsize}")
-            bits -= 1
-            low = float(np.array(int(bits.min()) + 1, bits.dtype).view(sizes.dtype))
-        least, greatest = min(least, low or math.inf), max(greatest, high)
-    return least, greatest
+        bits = piece.view(word.newbyteorder(points.dtype.byteorder)) & all_but_sign
+        low, high = int(bits.min()), int(bits.max())
+        if high > infinity:
+            bits *= bits <= infinity
+            low, high = 0, int(bits.max())
+        if low == 0:
+            bits -= word.type(1)  # Now 0 is the greatest.
+            low = int(bits.min()) + 1
+        least, greatest = min(least, low), max(greatest, high)
+    return tuple(np.array([least, greatest], word).view(real).tolist())
 
 
-def _device_magnitudes(points: Array) -> tuple[float, float]:
-    """From the bits, because CuPy's float32 arithmetic takes subnormal numbers for 0."""
-    word = np.dtype(f"u{points.itemsize}")
-    infinity = np.array(math.inf, points.dtype).view(word)[()]
-    bits = points.view(word) & word.type(np.iinfo(word).max >> 1)
-    bits *= bits <= infinity
-    high = int(bits.max())
-    bits -= word.type(1)
-    least, greatest = np.array([min(int(bits.min()) + 1, infinity), high], word).view(points.dtype)
-    return float(least), float(greatest)
-
-
-def refuse_nan(points: np.ndarray, name: str, advice: str) -> None:
-    """Raises a ValueError that names the first row with a NaN, if there is one."""
-    if points.dtype.kind not in "fc" or points.size == 0 or not np.isnan(points.min()):
-        return
+def first_row_where(test: Callable[[Array], Array], points: Array) -> int | None:
+    """The first row with a coordinate for which the elementwise `test` holds."""
     for start, piece in pieces(points):
-        for row in np.flatnonzero(np.isnan(piece).any(axis=1)):
-            raise ValueError(f"{name} has NaN in row {start + row}; {advice}")
+        if test(piece).any():
+            return start + int(test(piece).any(axis=1).argmax())
+    return None

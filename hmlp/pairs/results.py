@@ -11,23 +11,34 @@ from hmlp.gate.arrays import Array, same_device
 from hmlp.gate.outputs import allocate, check_disjoint, check_out
 from hmlp.ops.errors import warn
 from hmlp.problem.problem import Problem
-from hmlp.problem.sinks import Store
+from hmlp.problem.sinks import Condense, Store
 from hmlp.run import run, unaliased
 
 HALF_LIMIT = 65504.0  # The greatest float16.
 _HALF_OVERFLOW = 65520.0  # The least number that float16 rounds to infinity.
 
 
-def checked_outs(outs: tuple[Any, ...], shape: tuple[int, ...], dtypes: tuple[np.dtype, ...], X: Array) -> tuple:
-    """Views of `outs` for the engine to write. Results of `dtypes` may be cast to them as by a NumPy ufunc."""
-    arrays = tuple(check_out(out, shape, None) for out in outs)
+def destination(
+    out: Any, shape: tuple[int, ...], dtypes: tuple[np.dtype, ...], is_tuple: bool, X: Array, hint: str
+) -> tuple[Store, Any]:
+    """The sink for a matrix or, if `shape` is 1-D, for its condensed form, and what to give the user at the end.
+
+    Results of `dtypes` may be cast to `out` as by a NumPy ufunc. `hint` is as for `allocate`.
+    """
+    sink = Condense if len(shape) == 1 else Store
+    if out is None:
+        arrays = tuple([allocate(shape, dtype, like=X, hint=hint) for dtype in dtypes])
+        return sink(arrays), arrays if is_tuple else arrays[0]
+    if is_tuple and not (isinstance(out, tuple) and len(out) == len(dtypes)):
+        raise TypeError(f"out must be a tuple of {len(dtypes)} arrays, because the metric gives a tuple")
+    arrays = tuple([check_out(member, shape, None) for member in (out if is_tuple else (out,))])
     for array, dtype in zip(arrays, dtypes, strict=True):
         same_device(X=X, out=array)
         if not np.can_cast(dtype, array.dtype, "same_kind"):
             raise TypeError(f"out has dtype {array.dtype}, which cannot hold the {dtype} result; make it {dtype}")
-    if len(arrays) > 1:
+    if is_tuple:
         check_disjoint(arrays)
-    return arrays
+    return sink(arrays), out
 
 
 def rounded(values: Array, dtype: np.dtype) -> Array:
@@ -45,14 +56,10 @@ def store(sink: Store, pose: Callable[[], Problem], quicker: Callable[[], bool] 
     tell a value that was too large from one that is truly infinite.
     """
     halves = [member for member, out in enumerate(sink.out) if out.dtype.char == "e"]
-    if not halves:
-        if not quicker():
-            run(pose())
-        return
-    problem = unaliased(pose())  # A second run needs the points as they were.
+    problem = unaliased(pose()) if halves else None  # A second run needs the points as they were.
     if not quicker():
-        run(problem)
-    if any(np.isinf(sink.out[member]).any() for member in halves):
+        run(problem or pose())
+    if problem and any(np.isinf(sink.out[member]).any() for member in halves):
         algebra = problem.algebra._replace(dtypes=problem.algebra.finish.graph.dtypes)
         unrounded = tuple(allocate(sink.out[0].shape, dtype, like=sink.out[0]) for dtype in algebra.dtypes)
         run(problem._replace(algebra=algebra, sink=type(sink)(unrounded)))

@@ -2,13 +2,11 @@
 
 Where a point set has any, ops see each coordinate as a complex number: the nearest float64, and as the
 imaginary part what that leaves over. So `x.real` is the coordinate and `x != y` compares exactly, whichever
-form x and y have. Only differences need care, and `subtraction` gives the function for them.
+form x and y have. Only differences need care, and `wide_difference` takes it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import sub
 from typing import Any
 
 import numpy as np
@@ -26,11 +24,6 @@ def is_wide(points: Array) -> bool:
     return int(points.max()) >= _EXACT or int(points.min()) <= -_EXACT
 
 
-def coordinate_dtype(working: np.dtype, X: Array, Y: Array) -> np.dtype:
-    """The dtype in which ops that compute in `working` are to see the points."""
-    return WIDE if is_wide(X) or (Y is not X and is_wide(Y)) else working
-
-
 def widened(x: Any) -> Any:
     """A 64-bit integer, an array of them or an op's argument, in the complex form."""
     high, low = (x >> 32) * 2.0**32, (x & 0xFFFFFFFF) * 1.0
@@ -38,15 +31,12 @@ def widened(x: Any) -> Any:
     return nearest + ((high - nearest) + low) * 1j
 
 
-def subtraction(coordinates: np.dtype) -> Callable[[Any, Any], Any]:
-    """The function that gives x - y as a float, for coordinates of this dtype."""
-    return _wide_difference if coordinates == WIDE else sub
-
-
-def _wide_difference(x: Any, y: Any) -> Any:
+def wide_difference(x: Any, y: Any) -> Any:
     return (x.real - y.real) + (x.imag - y.imag)
 
 
 def displacements(points: Array, origin: Array) -> Array:
-    """Wide points less a float64 origin, in float64."""
-    return _wide_difference(widened(points), origin)
+    """Any points, wide or not, less a float64 origin: in float64 and C order."""
+    origin = np.asarray(origin, like=points)
+    moved = wide_difference(widened(points), origin) if is_wide(points) else points - origin
+    return moved.astype(np.float64, order="C", copy=False)

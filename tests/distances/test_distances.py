@@ -420,8 +420,14 @@ def test_out_of_another_dtype():
     assert_allclose(out, distance.pdist(X), rtol=1e-15)
     assert_array_equal(pdist(X.astype(float), out=np.empty(78, "f4")), out.astype("f4"))
     assert cdist([[1, 5]], [[3, 2]], Metric(min), out=np.empty((1, 1))) == 3
+
+
+@pytest.mark.parametrize(("function", "shape"), [(cdist, (4, 4)), (pdist, (6,))])
+def test_the_members_of_a_tuple_out_must_not_overlap(function, shape):
+    out = np.full(shape, 7.0)
     with pytest.raises(ValueError, match="overlap"):
-        pdist(X, Metric(lambda x, y: (x, y)), out=(out, out))
+        function(np.ones((4, 2)), metric=Metric(lambda x, y: (x, y)), out=(out, out))
+    assert (out == 7).all()
 
 
 def test_out_and_empty_sets():

@@ -556,6 +556,15 @@ def test_bad_arguments_fail_when_the_graph_is_built(call, error, message):
         call()
 
 
+def test_names_in_any_case():
+    X = random(9, 3)
+    lazy = da.from_array(X, chunks=4)
+    ours = distributed.kernel_sum(lazy, kernel="RBF"), distributed.cdist(lazy, metric="SEuclidean")
+    sums, distances = da.compute(*ours, scheduler="synchronous")
+    np.testing.assert_allclose(sums, hmlp.kernel_sum(X, kernel="rbf"))
+    np.testing.assert_allclose(distances, hmlp.cdist(X, metric="seuclidean"))
+
+
 def test_a_worker_killed_in_mid_run_costs_only_time(client, tmp_path):
     points, go = random(60, 3), tmp_path / "go"
 

@@ -338,6 +338,18 @@ def test_bad_parameters(estimator, error, words):
         estimator.fit(X, TARGETS)
 
 
+def test_names_in_any_case():
+    def results(spelt):
+        yield KernelRidge(kernel=spelt("rbf"), gamma=2).fit(X, TARGETS).predict(QUERIES)
+        yield KernelRidge(kernel=spelt("precomputed")).fit(X @ X.T, TARGETS).predict(QUERIES @ X.T)
+        yield KernelDensity(kernel=spelt("tophat"), metric=spelt("infinity")).fit(X).score_samples(QUERIES)
+        for metric in ("minkowski", "cosine"):
+            yield KNeighborsTransformer(metric=spelt(metric), p=3).fit(X).kneighbors(np.r_[QUERIES, 0 * X[:1]])[0]
+
+    for upper, lower in zip(results(str.upper), results(str.lower), strict=True):
+        np.testing.assert_array_equal(upper, lower)
+
+
 def test_bad_data():
     with pytest.raises(TypeError, match="X is masked"):
         KernelDensity().fit(np.ma.array(X))

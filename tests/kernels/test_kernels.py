@@ -371,6 +371,24 @@ def test_a_new_gamma_compiles_nothing(monkeypatch):
         assert_close(use(gamma), logsumexp(exponents + w, axis=1))
 
 
+def test_names_in_any_case():
+    X, Y = clouds()
+    for name in ("RBF", "Poly", "Additive_Chi2"):
+        K = dense(X, Y, name.lower())
+        assert_close(kernel_matrix(X, Y, name), K)
+        assert_close(kernel_sum(X, Y, kernel=name), K.sum(axis=1))
+        assert_close(KernelOperator(X, Y, name) @ np.ones(len(Y)), K.sum(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "metric"), [(Metric(lambda x, y: (x - y) ** 2),) * 2, ("linear", "inner_product")], ids=["own", "named"]
+)
+def test_a_long_float32_sum_has_the_bits_of_cdist(kernel, metric):
+    X, Y = clouds(2, 3, 40_000, f4)
+    K = kernel_matrix(X, Y, kernel)
+    assert K.dtype == f4 and K.tobytes() == hmlp.cdist(X, Y, metric).tobytes()
+
+
 def test_own_kernel():
     X, Y = clouds()
     scale, heights, W = np.array([1.0, 2, 3]), noise(len(Y)) ** 2, noise(len(Y), 2)
@@ -571,7 +589,7 @@ P = np.ones((3, 2))
         (lambda: kernel_logsumexp(P, P, [1j, 0, 0]), TypeError, "log_weights must be real"),
         (lambda: kernel_sum(P, P[:2], exclude_self=True), ValueError, "exclude_self"),
         (lambda: kernel_sum(P * 1j), TypeError, "X is complex"),
-        (lambda: kernel_sum(P, kernel="gauss"), ValueError, "'gauss' is unknown .did you mean 'rbf'"),
+        (lambda: kernel_sum(P, kernel="gauss"), ValueError, "unknown kernel 'gauss' .did you mean 'rbf'"),
         (lambda: kernel_sum(P, kernel=np.dot), TypeError, "hmlp.Metric"),
         (lambda: kernel_sum(P, kernel=3), TypeError, "kernel must be a name"),
         (lambda: kernel_sum(P, sigma=1), TypeError, "no parameter 'sigma'; it takes gamma"),

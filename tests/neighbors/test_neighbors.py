@@ -14,8 +14,8 @@ from sklearn.neighbors import NearestNeighbors
 import hmlp
 from hmlp import Metric, Neighbors, cdist, knn, radius_neighbors
 from hmlp.distances.expansion import Expansion
-from hmlp.distances.measure import Points
 from hmlp.neighbors import functions, selection
+from hmlp.pairs.measure import Points
 
 TINY_BLOCKS = hmlp.Blocking(mc=12, nc=16, kc=3)
 

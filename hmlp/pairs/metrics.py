@@ -11,30 +11,23 @@ import math
 import numbers
 from collections.abc import Callable
 from operator import mul
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from hmlp.distances import embeddings, estimates
-from hmlp.distances.formula import Formula, Quadratic, Space
 from hmlp.gate.arrays import native
-from hmlp.pairs.euclidean import squares, tame_range
+from hmlp.pairs import embeddings, estimates
+from hmlp.pairs.euclidean import guarded_euclidean, safe_range, squared_difference
+from hmlp.pairs.formula import Formula, Quadratic, Space
 from hmlp.pairs.metric import Metric
+from hmlp.pairs.names import Registry
 from hmlp.pairs.points import magnitudes
 from hmlp.pairs.wide import WIDE, widened
 
 Weights = np.ndarray | None
-Definition = TypeVar("Definition", bound=Callable[..., Formula])
 
-METRICS: dict[str, Callable[..., Formula]] = {}
-
-
-def metric(*aliases: str) -> Callable[[Definition], Definition]:
-    def register(definition: Definition) -> Definition:
-        METRICS.update(dict.fromkeys((definition.__name__, *aliases), definition))
-        return definition
-
-    return register
+METRICS = Registry("metric")
+metric = METRICS.register
 
 
 def _weighted(term: Callable[[Any, Any], Any], w: Weights) -> Callable[..., Any]:
@@ -54,33 +47,27 @@ def _total(space: Space, w: Weights) -> Any:
     return space.dtype.type(space.dimension if w is None or not w.size else np.cumsum(w)[-1])
 
 
-def _tame_range(space: Space, power: float, w: Weights) -> tuple[float, float]:
-    return tame_range(space.dtype, power, (1, 1) if w is None else magnitudes(w[None]))
-
-
 # Sums of powers of differences
 
 
 @metric("euclid", "eu", "e", "l2")
 def euclidean(space: Space, w: Weights = None) -> Formula:
-    guarded, plain = (squares(space.dtype, tame, w, space.difference) for tame in (False, True))
     return Formula(
-        Metric(guarded.op2, opkernel=guarded.root),
-        tame=Metric(plain.op2, opkernel=plain.root),
-        tame_range=_tame_range(space, 2, w),
+        guarded_euclidean(space.dtype, w, space.difference),
+        unguarded=Metric(squared_difference(w, space.difference), opkernel=np.sqrt),
+        safe_range=safe_range(space.dtype, 2, w),
         quadratic=Quadratic(w, np.sqrt, np.sqrt),
     )
 
 
 @metric("sqeuclid", "sqe")
 def sqeuclidean(space: Space, w: Weights = None) -> Formula:
-    plain = squares(space.dtype, True, w, space.difference)
-    return Formula(Metric(plain.op2), quadratic=Quadratic(w, plain.squared, plain.squared))
+    return Formula(Metric(squared_difference(w, space.difference)), quadratic=Quadratic(w, lambda s: s, lambda s: s))
 
 
 @metric("se", "s")
 def seuclidean(space: Space, V: Weights = None) -> Formula:
-    V = estimates.default_variances(space.population) if V is None else V.astype(np.float64)
+    V = estimates.default("V", space.population) if V is None else V.astype(np.float64)
     for column in np.flatnonzero(V < 1 / np.finfo(np.float64).max):
         raise ValueError(f"V[{column}] is {V[column]:g}, too small to divide by; drop that column if it is constant")
     w = 1 / V
@@ -101,7 +88,7 @@ def _in_float64(space: Space) -> Space:
 
 @metric("mahal", "mah")
 def mahalanobis(space: Space, VI: Weights = None) -> Formula:
-    VI = estimates.default_inverse_covariance(space.population) if VI is None else VI
+    VI = estimates.default("VI", space.population) if VI is None else VI
     embed, signs = embeddings.whitening(VI, space.population[-1])
     formula = euclidean(_in_float64(space), signs)._replace(embed=embed)
     return formula if signs is None else formula._replace(quadratic=None)
@@ -128,22 +115,26 @@ def nan_euclidean(space: Space, squared: bool = False, missing_values: float = m
     def present(x: Any, y: Any) -> Any:
         return (x == x) & (y == y) if marked_by_nan else (x != x_marker) & (y != y_marker)
 
-    def ops(tame: bool) -> Metric:
-        op2, _, root = squares(space.dtype, tame, None, lambda x, y: np.where(present(x, y), difference(x, y), zero))
+    def gap(x: Any, y: Any) -> Any:
+        return np.where(present(x, y), difference(x, y), zero)
 
-        def terms(x: Any, y: Any, p: Any) -> Any:
-            count = np.where(present(x, y), one, zero)
-            return (count, op2(x, y, p)) if tame else (count, *op2(x, y, p))
+    square, guarded = squared_difference(None, gap), guarded_euclidean(space.dtype, None, gap)
+    tiny, limit = np.finfo(space.dtype).smallest_normal, np.finfo(space.dtype).max / max(dimension, 1)
+    guarded_squares, guarded_root = guarded.op2, guarded.opkernel
+    assert guarded_root is not None
 
-        def distance(v: Any) -> Any:
-            if not tame and not np.finfo(space.dtype).smallest_normal <= v[1] <= limit:
-                return root(v[1:]) * np.sqrt(dimension / v[0])
-            return v[1] / v[0] * dimension if squared else np.sqrt(v[1] / v[0] * dimension)
+    def distance(v: Any) -> Any:
+        """v[0] counts the coordinates that are present, and v[1] sums their squares."""
+        return v[1] / v[0] * dimension if squared else np.sqrt(v[1] / v[0] * dimension)
 
-        return Metric(terms, opkernel=distance)
+    def guarded_distance(v: Any) -> Any:
+        return distance(v) if tiny <= v[1] <= limit else guarded_root(v[1:]) * np.sqrt(dimension / v[0])
 
-    limit = np.finfo(space.dtype).max / max(dimension, 1)
-    return Formula(ops(bool(squared)), None, ops(True), _tame_range(space, 2, None))
+    plain = Metric(lambda x, y, p: (np.where(present(x, y), one, zero), square(x, y, p)), opkernel=distance)
+    if squared:
+        return Formula(plain)
+    terms = lambda x, y, p: (np.where(present(x, y), one, zero), *guarded_squares(x, y, p))
+    return Formula(Metric(terms, opkernel=guarded_distance), unguarded=plain, safe_range=safe_range(space.dtype))
 
 
 @metric("cblock", "cb", "c", "manhattan", "l1")
@@ -162,8 +153,8 @@ def chebyshev(space: Space, w: Weights = None) -> Formula:
 def minkowski(space: Space, p: float = 2, w: Weights = None) -> Formula:
     if not isinstance(p, numbers.Real) or not float(p) > 0:
         raise ValueError(f"p must be a number greater than 0, not {p!r}")
-    if p in (1, 2, math.inf):
-        return (cityblock if p == 1 else euclidean if p == 2 else chebyshev)(space, w)
+    if simpler := {1: cityblock, 2: euclidean, math.inf: chebyshev}.get(float(p)):
+        return simpler(space, w)
     power, inverse = int(p) if float(p).is_integer() and p < 2**31 else float(p), 1 / float(p)
     tiny, huge = np.finfo(space.dtype).smallest_normal, np.finfo(space.dtype).max
     zero, one, difference = space.dtype.type(0), space.dtype.type(1), space.difference
@@ -189,7 +180,9 @@ def minkowski(space: Space, p: float = 2, w: Weights = None) -> Formula:
         return root(*((total, scale) if plain < tiny or plain > huge else (plain, one)))
 
     guarded = Metric(term, guarded_step, guarded_root, (zero, zero, zero))
-    return Formula(guarded, None, Metric(term, plain_step, root, zero), _tame_range(space, power, w))
+    return Formula(
+        guarded, unguarded=Metric(term, plain_step, root, zero), safe_range=safe_range(space.dtype, power, w)
+    )
 
 
 # Angles
@@ -267,7 +260,9 @@ def jensenshannon(space: Space) -> Formula:
     def term(x: Any, y: Any) -> Any:
         high, low = max(x, y), min(x, y)
         gap = abs(x - y) / max(x + y, least)  # x and y are their mean times 1 ± gap.
-        return math.inf if low < 0 else high * np.log1p(gap) + (low * np.log1p(-gap) if gap < 1 else 0)
+        if low < 0:
+            return math.inf
+        return high * np.log1p(gap) + (low * np.log1p(-gap) if gap < 1 else 0)
 
     return Formula(Metric(term, opkernel=lambda v: np.sqrt(max(v, 0) / 2)), embeddings.distributions(space.dtype))
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from operator import mul
 
 import numpy as np
 
 from hmlp.gate.arrays import Array, native
 from hmlp.gate.outputs import allocate
 from hmlp.ops.errors import warn
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.points import pieces
-from hmlp.pairs.problems import algebra_of, central_point, centred, on_host
+from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.points import central_point, pieces
 from hmlp.pairs.wide import displacements, is_wide
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.run import run
 
 Embedding = Callable[[Array], Array]
-Population = Sequence[Array]  # Point sets that count as one.
 
 _DOUBLE = np.dtype(np.float64)
 _POLE = np.pi / 2 + 1e-6  # With room for the rounding of float32.
@@ -112,61 +111,15 @@ def whitening(VI: np.ndarray, Y: Array) -> tuple[Embedding, np.ndarray | None]:
     origin = central_point(Y, _DOUBLE)
 
     def embed(points: Array) -> Array:
-        if is_wide(points):
-            moved = Operand((displacements(points, np.asarray(origin, like=points)),))
-        else:
-            moved = centred(points, origin)
-        return _product(moved, Operand((np.asarray(axes, like=points),)))
+        return inner_products(displacements(points, origin), np.asarray(axes, like=points))
 
     return embed, np.sign(values) if (values < 0).any() else None
 
 
-def mean(population: Population) -> np.ndarray:
-    """Summed about the first point, so that a constant column has exactly its own value."""
-    first = _first_point(population)
-    with np.errstate(all="ignore"):
-        total = sum(on_host(rows.sum(axis=0)) for rows in _about(first, population))
-        return first + total / sum(map(len, population))
-
-
-def variances(population: Population) -> np.ndarray:
-    """Each coordinate's sample variance."""
-    population = _narrowed(population)
-    with np.errstate(all="ignore"):
-        total = sum(on_host((rows * rows).sum(axis=0)) for rows in _about(mean(population), population))
-        return np.divide(total, sum(map(len, population)) - 1)
-
-
-def covariance(population: Population) -> np.ndarray:
-    population = _narrowed(population)
-    centre = mean(population)
-    columns = [centred(points.T, centre, along_width=True) for points in population]
-    return np.sum([on_host(_product(each, each)) for each in columns], axis=0) / (sum(map(len, population)) - 1)
-
-
-def _first_point(population: Population) -> np.ndarray:
-    return next(on_host(points[0]).astype(_DOUBLE) for points in population if len(points))
-
-
-def _about(origin: np.ndarray, population: Population) -> Iterator[Array]:
-    """The points less `origin`, as float64 blocks of rows."""
-    for points in population:
-        for _, piece in pieces(points):
-            yield piece.astype(_DOUBLE, order="C") - np.asarray(origin, like=piece)
-
-
-def _narrowed(population: Population) -> Population:
-    """Points with the same spread, which float64 can hold even if the given ones are wide integers."""
-    if not any(map(is_wide, population)):
-        return population
-    origin = np.asarray(_first_point(population), like=population[0])
-    return [displacements(points, origin) if is_wide(points) else points - origin for points in population]
-
-
-def _product(a: Operand, b: Operand) -> Array:
-    """The float64 inner products of the rows of a with those of b."""
-    out = allocate((len(a.arrays[0]), len(b.arrays[0])), _DOUBLE, like=a.arrays[0])
-    run(Problem(algebra_of(Metric(lambda x, y: x * y), _DOUBLE, _DOUBLE), a, b, Store((out,))))
+def inner_products(a: Array, b: Array) -> Array:
+    """Of the rows of a with those of b, all in float64."""
+    out = allocate((len(a), len(b)), _DOUBLE, like=a)
+    run(Problem(algebra_of(Metric(mul), _DOUBLE, _DOUBLE), Operand((a,)), Operand((b,)), Store((out,))))
     return out
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmlp.gate.arrays import Array
 from hmlp.pairs.metric import Metric
-from hmlp.pairs.wide import subtraction
+from hmlp.pairs.wide import WIDE, wide_difference
 
 
 class Space(NamedTuple):
@@ -18,12 +19,13 @@ class Space(NamedTuple):
     dimension: int
     dtype: np.dtype  # The float dtype to compute in.
     given: tuple[np.dtype, np.dtype]  # The dtypes of X and Y.
-    population: tuple[Array, ...]  # The point sets from which defaults are estimated. Y is the last.
+    population: tuple[Array, ...]  # For a metric that takes V or VI: the point sets to estimate it from, Y last.
     coordinates: np.dtype  # The dtype in which ops see the points: `dtype`, or `WIDE`.
 
     @property
     def difference(self) -> Callable[[Any, Any], Any]:
-        return subtraction(self.coordinates)
+        """The function that gives x - y as a float."""
+        return wide_difference if self.coordinates == WIDE else sub
 
 
 class Quadratic(NamedTuple):
@@ -40,9 +42,9 @@ class Formula(NamedTuple):
     ops: Metric  # Right for all points.
     # Rewrites each point, on its own, as the ops want it. Without it they get `Space.coordinates`.
     embed: Callable[[Array], Array] | None = None
-    # Cheaper ops with the same results while the coordinates' `magnitudes` lie within `tame_range`.
-    tame: Metric | None = None
-    tame_range: tuple[float, float] = (0, 0)
+    # Cheaper ops with the same results while the coordinates' `magnitudes` lie within `safe_range`.
+    unguarded: Metric | None = None
+    safe_range: tuple[float, float] = (0, 0)
     finite_op1: Callable[[Any, Any], Any] | None = None  # A cheaper `op1` for finite coordinates.
     quadratic: Quadratic | None = None
     descending: bool = False  # Whether a greater value means a nearer point.

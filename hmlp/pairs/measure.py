@@ -1,0 +1,202 @@
+"""Binds a metric and its parameters to the dtypes of two point sets, and poses its problems.
+
+Every function of two point sets gets its algebra and its operands from a `Measure`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.arrays import Array, as_array, native
+from hmlp.ops.algebra import prepare_op
+from hmlp.ops.graph import Algebra, Shortcut
+from hmlp.ops.limits import CACHED_TRACES
+from hmlp.pairs.estimates import ESTIMATED
+from hmlp.pairs.formula import Formula, Space
+from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.metrics import METRICS
+from hmlp.pairs.names import parameters
+from hmlp.pairs.points import magnitudes, on_host, result_dtype, working_dtype
+from hmlp.pairs.wide import WIDE, is_wide, widened
+from hmlp.problem.problem import Operand, Problem, Sink
+
+ARRAY_PARAMETERS = {"w": 1, "V": 1, "VI": 2}  # With their numbers of axes.
+
+# Against fewer points than this, the ops that suit all magnitudes cost less than a scan for the magnitudes.
+_WORTH_A_SCAN = 8
+
+
+class Points:
+    """A point set as a formula's ops see it."""
+
+    def __init__(self, array: Array, dtype: np.dtype, known: tuple[float, float] | None = None) -> None:
+        self.array, self.dtype = array, dtype
+        self.packed: np.ndarray | None = None
+        self._magnitudes = known
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: slice) -> Points:
+        return Points(self.array[rows], self.dtype, self._magnitudes)
+
+    def operand(self) -> Operand:
+        """The points are converted to `dtype`, which may be `WIDE`, while they are packed."""
+        given, convert = self.array.dtype, self.dtype.type
+        if given.type is convert:
+            return Operand((self.array,))
+        may_be_wide = self.dtype == WIDE and given.kind in "iu" and given.itemsize == 8
+        return Operand((self.array,), prepare_op(widened if may_be_wide else lambda x: convert(x), (given,)))
+
+    def scan(self) -> tuple[float, float]:
+        if self._magnitudes is None:
+            self._magnitudes = magnitudes(self.array)
+        return self._magnitudes
+
+    def lies_within(self, limits: tuple[float, float], partners: int) -> bool:
+        """Whether the magnitudes are within the limits. False if, for so few partners, it is not worth knowing."""
+        if self._magnitudes is None and partners < _WORTH_A_SCAN <= len(self):
+            return False
+        least, greatest = self.scan()
+        return limits[0] <= least and greatest <= limits[1]
+
+
+@dataclass
+class Measure:
+    """A metric, ready for points like X and Y: of their dtypes and dimension, and wide only if they are."""
+
+    formula: Formula
+    dtype: np.dtype | None = None  # Of the results. With a user's metric, the ops decide.
+    coordinates: np.dtype | None = None  # As in `Space`.
+    columns: np.ndarray | None = None  # The coordinates that count, unless all do.
+    trace: Callable[..., Algebra] = algebra_of  # Or a function that wraps it.
+
+    def points(self, array: Array) -> Points:
+        if self.columns is not None:
+            array = array.take(self.columns, axis=1)
+        if self.formula.embed is not None:
+            array = self.formula.embed(array)
+        elif self.coordinates is not None:
+            return Points(array, self.coordinates)
+        return Points(array, native(array.dtype))
+
+    def pair(self, X: Array, Y: Array) -> tuple[Points, Points]:
+        a = self.points(X)
+        return a, a if Y is X else self.points(Y)
+
+    def is_in_safe_range(self, a: Points, b: Points) -> bool:
+        limits = self.formula.safe_range
+        return a.lies_within(limits, len(b)) and b.lies_within(limits, len(a))
+
+    def algebra(self, a: Points, b: Points, dtype: Any = None, *, guarded: bool = True) -> Algebra:
+        """The cheapest ops that are right for these points, with results in `dtype` or else the metric's own.
+
+        Unless `guarded`, the caller knows that a sum which overflows or underflows does no harm.
+        """
+        ops = self.formula.ops
+        if self.formula.unguarded and (not guarded or self.is_in_safe_range(a, b)):
+            ops = self.formula.unguarded
+        return self.trace(ops, a.dtype, b.dtype, self.dtype if dtype is None else dtype)
+
+    def problem(self, algebra: Algebra, a: Points, b: Points, sink: Sink) -> Problem:
+        shortcut = self._shortcut if b.packed is None else None
+        return Problem(algebra, a.operand(), b.operand()._replace(packed=b.packed), sink, None, shortcut, sink.domain)
+
+    @cached_property
+    def _shortcut(self) -> Shortcut | None:
+        dtype = self.coordinates
+        if self.formula.finite_op1 is None or dtype is None:
+            return None
+        cheap = algebra_of(replace(self.formula.ops, op1=self.formula.finite_op1), dtype, dtype)
+        return Shortcut(cheap.fold.step, prepare_op(lambda x: ~np.isfinite(x), (dtype,)))
+
+
+def measure_for(
+    metric: Any, params: Mapping[str, Any], X: Array, Y: Array, population: tuple[Array, ...], at_least: Any = None
+) -> Measure:
+    """For the arguments of `cdist`. The last two matter only to a built-in metric."""
+    if isinstance(metric, str):
+        return built_in_measure(METRICS.find(metric, params), params, X, Y, population, at_least)
+    return users_measure(metric, params, X, Y)
+
+
+def users_measure(metric: Any, params: Mapping[str, Any], X: Array, Y: Array, noun: str = "metric") -> Measure:
+    """For whatever was passed as a metric or a kernel and is not a name. Its ops see X and Y as they are."""
+    if callable(metric):
+        raise TypeError(
+            f"{noun} cannot be a function of two whole rows; describe it coordinate by coordinate with "
+            "hmlp.Metric, for example Metric(lambda x, y: abs(x - y))"
+        )
+    if not isinstance(metric, Metric):
+        raise TypeError(f"{noun} must be a name or an hmlp.Metric, not {type(metric).__name__}")
+    for name in params:
+        raise TypeError(f"a Metric takes no parameter {name!r}; let its ops capture the value")
+    return Measure(Formula(metric), trace=_kernel_algebra if noun == "kernel" else algebra_of)
+
+
+def _kernel_algebra(*arguments: Any) -> Algebra:
+    algebra = algebra_of(*arguments)
+    if algebra.is_tuple:
+        raise TypeError("kernel is a Metric that gives a tuple; give it an opkernel that returns one number")
+    return algebra
+
+
+def built_in_measure(
+    definition: Callable[..., Formula],
+    params: Mapping[str, Any],
+    X: Array,
+    Y: Array,
+    population: tuple[Array, ...] = (),
+    at_least: Any = None,
+) -> Measure:
+    """`population` is as in `Space`. The results are `at_least` as precise as that dtype."""
+    arrays = {
+        name: _array_parameter(name, value, X)
+        for name, value in params.items()
+        if name in ARRAY_PARAMETERS and value is not None
+    }
+    dtype = result_dtype(X, Y, *arrays.values())
+    if at_least is not None:
+        dtype = np.promote_types(dtype, at_least)
+    working = working_dtype(dtype, X.shape[1])
+    coordinates = WIDE if is_wide(X) or (Y is not X and is_wide(Y)) else working
+    space = Space(X.shape[1], working, (X.dtype, Y.dtype), (), coordinates)
+    if not params and ESTIMATED.isdisjoint(parameters(definition)):
+        return Measure(_remembered_formula(definition, space), dtype, coordinates, trace=_remembered_algebra)
+    arrays, columns = {name: array.astype(working) for name, array in arrays.items()}, None
+    if "w" in arrays and not arrays["w"].all():  # A weight of 0 leaves a coordinate out, whatever it holds.
+        columns = np.flatnonzero(arrays["w"])
+        space, arrays["w"] = space._replace(dimension=len(columns)), arrays["w"][columns]
+    formula = _formula(definition, space._replace(population=population), **{**params, **arrays})
+    return Measure(formula, dtype, coordinates, columns)
+
+
+def _formula(definition: Callable[..., Formula], space: Space, **params: Any) -> Formula:
+    formula = definition(space, **params)
+    if space.coordinates == WIDE and formula.embed is None:  # The quicker ways need plain floats.
+        return formula._replace(quadratic=None, finite_op1=None)
+    return formula
+
+
+# Without parameters or estimates, a formula depends on its space alone, and its ops capture nothing that can change.
+_remembered_formula = lru_cache(CACHED_TRACES)(_formula)
+_remembered_algebra = lru_cache(CACHED_TRACES)(algebra_of)
+
+
+def _array_parameter(name: str, value: Any, X: Array) -> np.ndarray:
+    array = on_host(as_array(value, name, device=not isinstance(X, np.ndarray)))
+    shape = (X.shape[1],) * ARRAY_PARAMETERS[name]
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, to match the coordinates, but has shape {array.shape}")
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, not {array.dtype}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but has NaN or infinity")
+    if array.ndim == 1 and (array < 0).any():
+        raise ValueError(f"{name} must not be negative, but {name}[{array.argmin()}] is {array.min()}")
+    return array
