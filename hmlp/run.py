@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,19 +26,26 @@ def run(*problems: Problem) -> None:
     the same `algebra` object run side by side; they must then differ in their arrays and `first_batch` alone.
     """
     on_host = []
-    for problem in map(unaliased, problems):
+    for problem in problems:
+        captured = _captured(problem)
+        problem = _unaliased(problem, captured)
         if not isinstance(problem.a.arrays[0], np.ndarray):
             from hmlp.cuda import launch
 
             launch.run(problem)
-        elif all(isinstance(array, np.ndarray) for array in _captured(problem)):
-            on_host.append(problem)
-        else:
+        elif captured and not all(isinstance(array, np.ndarray) for array in captured):
             raise TypeError("an op reads a device array, but the operands are on the host; move one of them")
+        else:
+            on_host.append(problem)
     if len(on_host) == 1:
         return engine.run(on_host)
-    with tracking(sum(problem.terms for problem in on_host)):
+    with tracking(terms(on_host)):
         engine.run(on_host)
+
+
+def terms(problems: Sequence[Problem]) -> int:
+    """Their size for the progress bar."""
+    return sum([math.prod(problem.a.shape) * problem.b.shape[-2] for problem in problems])
 
 
 def explain(problem: Problem) -> Plan:
@@ -46,12 +55,18 @@ def explain(problem: Problem) -> Plan:
 
 def unaliased(problem: Problem) -> Problem:
     """The problem with copies of all that its sink may overlap, for a caller that solves it in several steps."""
-    algebra, a, b, sink, start, shortcut, *_ = problem
-    written = sink.outputs
-    read = [*a.arrays, *b.arrays, *(() if sink.is_reread else _captured(problem))]
+    return _unaliased(problem, _captured(problem))
+
+
+def _unaliased(problem: Problem, captured: tuple[Array, ...]) -> Problem:
+    algebra, a, b, sink, start, shortcut = problem[:6]
+    written, read = sink.outputs, a.arrays + b.arrays + (() if sink.is_reread else captured)
     if start is not None:  # An output may be its own start, element for element.
-        read += [x for x in start if not any(coincide(x, out) for out in written)]
-    copies = {id(x): copy for x in read if (copy := detached(x, written)) is not x}
+        read += tuple(x for x in start if not any(coincide(x, out) for out in written))
+    copies = {}
+    for x in read:
+        if (copy := detached(x, written)) is not x:
+            copies[id(x)] = copy
     if not copies:
         return problem
 
@@ -75,12 +90,12 @@ def unaliased(problem: Problem) -> Problem:
     )
 
 
-def _captured(problem: Problem) -> list[Array]:
+def _captured(problem: Problem) -> tuple[Array, ...]:
     """The arrays that the ops read. An op that could not be traced holds copies of its own."""
-    algebra, a, b, _, _, shortcut, *_ = problem
+    algebra, a, b, _, _, shortcut = problem[:6]
     values = algebra.fold.step.values + algebra.finish.values
     op: Op | None
     for op in (algebra.reduce and algebra.reduce.step, a.prepare, b.prepare, shortcut and shortcut.step):
         if op:
             values += op.values
-    return [value for value in values if not isinstance(value, (np.generic, Native))] if values else []
+    return values and tuple([value for value in values if not isinstance(value, (np.generic, Native))])

@@ -51,25 +51,33 @@ class _Side(NamedTuple):
         return self.prepare.dtypes[0]
 
 
-def enclosing_shape(problems: Sequence[Problem]) -> Shape:
-    """The shape to plan for. Under `Ranges`, each block counts as a batch member that has its longest range."""
+class Workload(NamedTuple):
+    """Problems that share their ops and dtypes, and are planned as one."""
 
-    def shape_of(problem: Problem) -> Shape:
-        if not isinstance(problem.domain, Ranges):
-            return problem.shape
-        count, rows, columns = problem.domain.extent()
-        return Shape(problem.shape.members * count, rows, columns, problem.shape.k)
-
-    members, ms, ns, ks = zip(*map(shape_of, problems), strict=True)
-    return Shape(max(1, sum(members)), max(1, *ms), max(1, *ns), max(ks))
+    largest: Problem  # It has the say on layouts.
+    problems: int
+    shape: Shape  # Encloses them all. Under `Ranges`, each block is a batch member that has its longest range.
+    pairs: int  # That the loops pass over. A band counts as all of them.
+    terms: int  # Those pairs' steps over k,
+    elements: int  # and the operands' elements.
 
 
-def choose(problems: Sequence[Problem], shape: Shape, cpu: Cpu, chosen: Blocking | None) -> Code:
-    """The code for problems that share their ops and dtypes. The largest has the say on layouts."""
-    problem = max(problems, key=lambda each: each.pairs)
+def workload(problems: Sequence[Problem]) -> Workload:
+    shapes = np.array([problem.shape for problem in problems], np.float64)
+    members, m, n, k = shapes.T
+    pairs, elements = members * m * n, int((members * (m + n) * k).sum())
+    if isinstance(domain := problems[0].domain, Ranges):  # Such a problem runs alone.
+        pairs, (count, m[0], n[0]) = members * domain.pairs(), domain.extent()
+        members *= count
+    shape = Shape(max(1, int(members.sum())), int(m.max(initial=1)), int(n.max(initial=1)), int(k.max()))
+    return Workload(problems[pairs.argmax()], len(problems), shape, int(pairs.sum()), int((pairs * k).sum()), elements)
+
+
+def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
+    problem, shape = work.largest, work.shape
     shortcut = problem.shortcut if problem.b.packed is None else None
     step, a, b = _stages(problem, shape)
-    usual_step, costs = shortcut.step.graph if shortcut else step, _costs(problems, step, b.dtype)
+    usual_step, costs = shortcut.step.graph if shortcut else step, _costs(work, step, b.dtype)
     is_large = costs.total >= SHAPED_WORK
     ending = problem.sink.ending(problem, shape, blocks.tile(cpu.isa, usual_step, b.dtype).lanes if is_large else 0)
     lane, row = (b, a) if ending.lanes_along_j else (a, b)
@@ -83,7 +91,7 @@ def choose(problems: Sequence[Problem], shape: Shape, cpu: Cpu, chosen: Blocking
     access, reading = table.PACK, "slivers"
     if lane.operand.packed is not None:
         access = table.PREPACKED
-    elif converters[0] is None and len(problems) == 1 and not lane.operand.picks:
+    elif converters[0] is None and work.problems == 1 and not lane.operand.picks:
         access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
 
     unit = blocks.vector_lanes(cpu.isa, usual_step, lane.dtype)
@@ -124,15 +132,13 @@ def _stages(problem: Problem, shape: Shape) -> tuple[Graph, _Side, _Side]:
     return step, _Side(problem.a, prepares["a"], shape.m), _Side(problem.b, prepares["b"], shape.n)
 
 
-def _costs(problems: Sequence[Problem], step: Graph, element: np.dtype) -> Costs:
-    algebra, total = problems[0].algebra, 0
+def _costs(work: Workload, step: Graph, element: np.dtype) -> Costs:
+    algebra, sink = work.largest.algebra, work.largest.sink
     ending = [algebra.finish.graph, *([algebra.reduce.step.graph] if algebra.reduce else [])]
     weight = max(4, step.dtypes[0].itemsize, element.itemsize) // 4
-    per_term, per_pair = weight * max(1, cost(step)), weight * (8 + sum(map(cost, ending)) + problems[0].sink.work)
+    per_term, per_pair = weight * max(1, cost(step)), weight * (8 + sum(map(cost, ending)) + sink.work)
     per_element = 16 * weight  # To read it from memory.
-    for problem in problems:
-        members, m, n, k = problem.shape
-        total += problem.pairs * (k * per_term + per_pair) + members * (m + n) * k * per_element
+    total = work.terms * per_term + work.pairs * per_pair + work.elements * per_element
     return Costs(per_term, per_pair, total, any(node.op == "call" for g in (step, *ending) for node in g.nodes))
 
 

@@ -29,8 +29,7 @@ def run(problems: Sequence[Problem]) -> None:
         return _run_split(problems[0], k_parts) if k_parts > 1 else _run_one(problems[0])
     groups: dict[Hashable, list[Problem]] = {}
     for problem in problems:  # Those that differ in a byte order, say, need kernels of their own.
-        dtypes = (array.dtype for array in _arrays(problem))
-        groups.setdefault((id(problem.algebra), *dtypes), []).append(problem)
+        groups.setdefault((id(problem.algebra), *[array.dtype for array in _arrays(problem)]), []).append(problem)
     for group in groups.values():
         _run_together(group, None, 1, current().threads)
 
@@ -45,8 +44,8 @@ def explain(problem: Problem) -> Plan:
 
 
 def _arrays(problem: Problem) -> tuple[np.ndarray, ...]:
-    _, a, b, sink, start, *_ = problem
-    return *a.arrays, *b.arrays, *a.picks, *b.picks, *(start or ()), *sink.outputs, *sink.inputs
+    a, b, sink = problem.a, problem.b, problem.sink
+    return a.arrays + b.arrays + a.picks + b.picks + (problem.start or ()) + sink.outputs + sink.inputs
 
 
 def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
@@ -59,7 +58,7 @@ def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
         shortcut and (shortcut.step.graph, shortcut.hazard.graph),
         (a.prepare and a.prepare.graph, len(a.arrays), b.prepare and b.prepare.graph, len(b.arrays), len(a.picks)),
         None if b.packed is None else b.packed.shape,
-        domain if type(domain) is Band else (domain.extent(), problem.pairs),  # type: ignore[union-attr]
+        domain if type(domain) is Band else (domain.extent(), domain.pairs()),  # type: ignore[union-attr]
         (type(sink), len(b.picks), first_batch, k_parts, threads, current().blocking, cpu.host()),
         *[(array.dtype, array.shape, array.strides) for array in _arrays(problem)],
     )
@@ -78,7 +77,7 @@ def _run_together(problems: Sequence[Problem], layout: Hashable, k_parts: int, t
     schedule = runner.plan if runner else plan.schedule(problems, cpu.host(), threads, current().blocking, k_parts)
     kernel = schedule.code.kernel
     sinks = [problem.sink.open(problem, kernel.ending, kernel.lanes, schedule.column_parts) for problem in problems]
-    if runner is None and any(problem.pairs for problem in problems):
+    if runner is None and schedule.steps:
         runner = Runner(schedule, problems, sinks)
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from ctypes import Structure, sizeof
+from ctypes import sizeof
 from typing import NamedTuple
 
 import numpy as np
 
 from hmlp.gkmx.blocks import ceil_div
 from hmlp.gkmx.plan import Schedule
-from hmlp.gkmx.table import WORKER_BYTES, Cut, Entry, Job, Side
+from hmlp.gkmx.table import WORKER_BYTES, Entry, Job, Side
+from hmlp.jit.records import offset
 from hmlp.microkernels.frame import VIEW_BYTES, Slots, View
 from hmlp.packing.panels import packer
 from hmlp.problem.domains import ALL_PAIRS, Band, Ranges
@@ -42,25 +43,23 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
 
 
 def lay_out(plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]) -> Layout:
-    job, entries, addresses = _job(plan, problems[0], sinks[0]), bytearray(), []
+    job = _job(plan, problems[0], sinks[0])
+    fields = [("entry", Entry), ("views", View, (job.views,)), ("axes", np.int64, (job.batch_axes, 1 + job.views))]
+    entries = np.zeros(len(problems), fields)
+    job.tasks = _fill_entries(entries["entry"], plan, problems)
+    _fill_views(entries["views"], entries["axes"], plan, problems, sinks)
+    job.grab = max(1, min(64, job.tasks // (64 * plan.workers)))
+    # Spare lines keep the counter and each worker's record off their neighbours' cache lines.
     job.counter_at = sizeof(Job) + _CACHE_LINE
-    job.entries, job.entries_at = len(problems), job.counter_at + _CACHE_LINE
-    for problem, sink in zip(problems, sinks, strict=True):
-        entry = _entry(plan, problem, job.tasks)
-        job.tasks += problem.shape.members * entry.lanes.count * entry.rows.count * entry.depth.count
-        addresses += [(job.entries_at + len(entries) + offset) // 8 for offset in _address_offsets(job, plan, problem)]
-        entries += bytes(entry) + _views(plan, problem, sink)
-    job.entry_bytes, job.grab = len(entries) // len(problems), max(1, min(64, job.tasks // (64 * plan.workers)))
-    # A spare line keeps each worker's record off its neighbours' cache lines.
-    job.workers_at = job.entries_at + len(entries) + _CACHE_LINE
+    job.entries, job.entries_at, job.entry_bytes = len(entries), job.counter_at + _CACHE_LINE, entries.itemsize
+    job.workers_at = job.entries_at + entries.nbytes + _CACHE_LINE
     job.worker_bytes = WORKER_BYTES + job.views * VIEW_BYTES + _CACHE_LINE
-    end = job.workers_at + plan.workers * job.worker_bytes
-    table = (bytes(job).ljust(job.entries_at, b"\0") + entries).ljust(end, b"\0")
-    return Layout(array("q", table), addresses, range(job.workers_at, end, job.worker_bytes))
-
-
-def _offset(declaration: type[Structure], field: str) -> int:
-    return getattr(declaration, field).offset
+    job.shared.init = end = job.workers_at + plan.workers * job.worker_bytes
+    table = (bytes(job).ljust(job.entries_at, b"\0") + entries.tobytes()).ljust(end, b"\0")
+    offsets = (
+        job.entries_at + job.entry_bytes * np.arange(len(entries))[:, None] + _address_offsets(job, plan, problems[0])
+    )
+    return Layout(array("q", table), (offsets.ravel() // 8).tolist(), range(job.workers_at, end, job.worker_bytes))
 
 
 def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
@@ -75,7 +74,7 @@ def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
             sliver_width=kernel.lanes,
             packed_size=kernel.lane_dtype.itemsize,
             is_staged=lane_staged,
-            slot=_offset(Slots, "lane_prepare"),
+            slot=offset(Slots, "lane_prepare"),
         ),
         row_side=Side(
             first_view=first_view + len(lane.arrays),
@@ -84,7 +83,7 @@ def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
             packed_size=kernel.row_dtype.itemsize,
             panel_at=scratch.rows_at,
             is_staged=row_staged,
-            slot=_offset(Slots, "row_prepare"),
+            slot=offset(Slots, "row_prepare"),
         ),
         lanes_along_j=kernel.ending.lanes_along_j,
         lane_access=code.lane_access,
@@ -123,42 +122,46 @@ def _ahead_bytes(plan: Schedule, problem: Problem) -> int:
     return _CACHE_LINE * ceil_div(size, _CACHE_LINE * tiles * max(1, ceil_div(k, plan.blocks.depth)))
 
 
-def _entry(plan: Schedule, problem: Problem, first_task: int) -> Entry:
-    (_, m, n, k), along_j = problem.shape, plan.code.kernel.ending.lanes_along_j
-    extents = (n, m, k) if along_j else (m, n, k)
-    lanes, rows, depth = (Cut(e, s, max(1, ceil_div(e, max(s, 1)))) for e, s in zip(extents, plan.spans, strict=True))
-    if isinstance(problem.domain, Ranges):
-        blocks = len(problem.domain.row_edges) - 1
-        lanes.count, rows.count = (1, blocks) if along_j else (blocks, 1)
-    return Entry(first_task, problem.first_batch, lanes, rows, depth)
+def _fill_entries(entries: np.ndarray, plan: Schedule, problems: Sequence[Problem]) -> int:
+    """Cuts each problem into tasks, and gives their number."""
+    tasks, m, n, k = np.array([problem.shape for problem in problems], np.int64).T
+    i, j = ("rows", "lanes") if plan.code.kernel.ending.lanes_along_j else ("lanes", "rows")
+    entries[i]["extent"], entries[j]["extent"], entries["depth"]["extent"] = m, n, k
+    for axis, span in zip(("lanes", "rows", "depth"), plan.spans, strict=True):
+        entries[axis]["span"], entries[axis]["count"] = span, np.maximum(1, -(-entries[axis]["extent"] // max(span, 1)))
+    if isinstance(domain := problems[0].domain, Ranges):
+        entries[i]["count"], entries[j]["count"] = len(domain.row_edges) - 1, 1
+    tasks *= entries["lanes"]["count"] * entries["rows"]["count"] * entries["depth"]["count"]
+    entries["first_task"], entries["first_batch"] = tasks.cumsum() - tasks, [each.first_batch for each in problems]
+    return int(tasks.sum())
 
 
 def _address_offsets(job: Job, plan: Schedule, problem: Problem) -> list[int]:
     """Where, from the start of its entry, the address of each of `arrays_of` goes."""
     views = [sizeof(Entry) + number * VIEW_BYTES for number in range(job.views)]
-    offsets = [view + _offset(View, "address") for view in views]
+    offsets = [view + offset(View, "address") for view in views]
     for side, operand in zip((job.lane_side, job.row_side), sides(problem, plan), strict=True):
-        offsets += [views[side.first_view + source] + _offset(View, "picks") for source in range(len(operand.picks))]
+        offsets += [views[side.first_view + source] + offset(View, "picks") for source in range(len(operand.picks))]
     if isinstance(problem.domain, Ranges):
-        offsets += [_offset(Entry, field) for field in Ranges._fields]
+        offsets += [offset(Entry, field) for field in Ranges._fields]
     return offsets
 
 
-def _views(plan: Schedule, problem: Problem, sink: Opened) -> bytes:
-    """The problem's views, and then its batch axes."""
-    batch, (lane, row) = problem.a.shape[:-2], sides(problem, plan)
-    results = [*(problem.start or ()), *sink.arrays]
-    if plan.code.kernel.ending.lanes_along_j:
-        results = [result.mT for result in results]
-    arrays = [*results, *lane.arrays, *row.arrays]
-    views = [
-        View(across=x.strides[-2], along=x.strides[-1], part_stride=x.strides[0] * (x.ndim > len(batch) + 2))
-        for x in arrays
-    ]
-    for view, x in zip(views, arrays, strict=True):
-        view.item_size = x.itemsize
-    if lane.packed is not None:  # Sliver s begins where lane s * lanes would.
-        (sliver, along, _), lanes = lane.packed.strides, lane.packed.shape[2]
-        views[len(results)].across, views[len(results)].along = sliver // lanes, along
-    axes = [[length, *(x.strides[-3 - axis] for x in arrays)] for axis, length in enumerate(reversed(batch))]
-    return b"".join(map(bytes, views)) + np.array(axes, np.int64).tobytes()
+def _fill_views(
+    views: np.ndarray, axes: np.ndarray, plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]
+) -> None:
+    lane, batch = sides(problems[0], plan)[0], problems[0].a.shape[:-2]
+    results = len(problems[0].start or ()) + len(sinks[0].arrays)
+    listed = [arrays_of(problem, sink, plan) for problem, sink in zip(problems, sinks, strict=True)]
+    axes[:, :, 0] = batch[::-1]
+    for number, (view, arrays) in enumerate(zip(views.T, zip(*listed, strict=True), strict=False)):
+        *outer, across, along = np.array([each.strides for each in arrays], np.int64).T
+        if number < results and plan.code.kernel.ending.lanes_along_j:
+            across, along = along, across
+        elif number == results and lane.packed is not None:  # Sliver s begins where lane s * lanes would.
+            outer, across, along = [], outer[0] // lane.packed.shape[2], across
+        view["across"], view["along"], view["item_size"] = across, along, arrays[0].itemsize
+        if len(outer) > len(batch):
+            view["part_stride"] = outer.pop(0)
+        for axis, strides in enumerate(reversed(outer)):
+            axes[:, axis, 1 + number] = strides

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hmlp.gkmx import blocks, choice, table
 from hmlp.gkmx.blocks import Blocks, ceil_div, even, round_up
-from hmlp.gkmx.choice import Code
+from hmlp.gkmx.choice import Code, Workload
 from hmlp.gkmx.settings import Blocking
 from hmlp.jit.cpu import Cpu
 from hmlp.microkernels.frame import OVERRUN
@@ -49,6 +49,7 @@ class Schedule(NamedTuple):
     column_parts: int  # Tasks along j, if each leaves a partial result.
     workers: int
     scratch: Scratch
+    steps: int  # The size for the progress bar: pairs times k, or the pairs if k is 0.
 
 
 def depth_parts(problem: Problem) -> int:
@@ -124,17 +125,15 @@ def _scratch(code: Code, cpu: Cpu, sizes: Blocks, waiting_rows: int) -> Scratch:
     return Scratch._make([*accumulate(round_up(size, 64) for size in regions), buffer, stage])
 
 
-def _task_spans(
-    problems: Sequence[Problem], shape: Shape, code: Code, most: list[int], k_parts: int, workers: int
-) -> list[int]:
+def _task_spans(work: Workload, code: Code, most: list[int], k_parts: int, workers: int) -> list[int]:
     """A task's lanes and rows: at `most` those, unless the sink or the domain keeps an axis whole."""
-    problem, kernel = problems[0], code.kernel
+    problem, shape, kernel = work.largest, work.shape, code.kernel
     j_axis = 0 if kernel.ending.lanes_along_j else 1
     extents, axes = (shape.n, shape.m) if j_axis == 0 else (shape.m, shape.n), [1, 0]
     if isinstance(problem.domain, Ranges):
         most, axes = list(extents), []
     elif problem.sink.combines_columns:
-        parts = _column_parts(problem, shape, code.costs.total, workers) if len(problems) == 1 else 1
+        parts = _column_parts(problem, shape, code.costs.total, workers) if work.problems == 1 else 1
         most[j_axis], axes = ceil_div(shape.n, parts), [1 - j_axis]
     is_uneven = workers > 1 and kernel.is_restricted
     units, others = (kernel.lanes, kernel.rows), shape.members * k_parts
@@ -142,8 +141,8 @@ def _task_spans(
 
 
 def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocking | None, k_parts: int) -> Schedule:
-    shape = choice.enclosing_shape(problems)
-    code, depth = choice.choose(problems, shape, cpu, chosen), ceil_div(shape.k, k_parts)
+    work = choice.workload(problems)
+    shape, code, depth = work.shape, choice.choose(work, cpu, chosen), ceil_div(work.shape.k, k_parts)
     kernel, along_j = code.kernel, code.kernel.ending.lanes_along_j
     workers = threads if chosen else max(1, min(threads, code.costs.total // THREAD_WORK))
     lanes, rows = (shape.n, shape.m) if along_j else (shape.m, shape.n)
@@ -153,7 +152,7 @@ def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocki
     if depth > kc:
         chunk = mc * even(chunk // mc, max(1, tiles_bytes // (mc * nc // kernel.lanes * kernel.pitch)))
 
-    spans = _task_spans(problems, shape, code, [nc, chunk], k_parts, workers)
+    spans = _task_spans(work, code, [nc, chunk], k_parts, workers)
     grid = (ceil_div(lanes, spans[0]), ceil_div(rows, spans[1]), k_parts)
     combines = problems[0].sink.combines_columns
     if along_j or not combines:  # Otherwise the rows are folded, and their blocks affect the rounding.
@@ -162,4 +161,5 @@ def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocki
     sizes = Blocks(mc, even(spans[0], nc, kernel.lanes), kc)
     scratch = _scratch(code, cpu, sizes, chunk if depth > kc else 0)
     workers, parts = min(workers, shape.members * math.prod(grid)), grid[not along_j] if combines else 1
-    return Schedule(code, sizes, chunk, grid, (spans[0], spans[1], depth), parts, workers, scratch)
+    steps = max(work.terms, work.pairs)
+    return Schedule(code, sizes, chunk, grid, (spans[0], spans[1], depth), parts, workers, scratch, steps)

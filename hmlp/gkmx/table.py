@@ -7,7 +7,7 @@ A batch axis is its length, and then its byte stride in each view. The last axis
 
 from ctypes import Structure, sizeof
 
-from hmlp.jit.records import Address, reader, record
+from hmlp.jit.records import Address, offset, reader, record
 from hmlp.microkernels.frame import Frame, Shared, View
 
 # The lane operand is packed; or read where it lies, but for a ragged last sliver; or never packed.
@@ -121,5 +121,5 @@ class Worker(Structure):
 
 
 ENTRY_BYTES, SPAN_BYTES, WORKER_BYTES = sizeof(Entry), sizeof(Span), sizeof(Worker)
-HAZARD_AT = Packed.is_hazardous.offset  # type: ignore[attr-defined]
+HAZARD_AT = offset(Packed, "is_hazardous")
 job_at, entry_at, span_at, view_at, worker_at = map(reader, (Job, Entry, Span, View, Worker))

@@ -30,6 +30,10 @@ def record(declaration: Declaration) -> Declaration:
     return declaration
 
 
+def offset(declaration: type[ctypes.Structure], field: str) -> int:
+    return getattr(declaration, field).offset
+
+
 def reader(declaration: type[ctypes.Structure]) -> Any:
     """For Numba code: a function from an address to the record that lies there."""
     return raw.reinterpreter(numba.from_dtype(np.dtype(declaration)))
@@ -45,7 +49,7 @@ class Fields:
         vars(self).update(_declaration=declaration, _address=address)
 
     def address_of(self, name: str) -> Value:
-        return self._address + getattr(self._declaration, name).offset
+        return self._address + offset(self._declaration, name)
 
     def __getattr__(self, name: str) -> Any:
         hint, address = _hints[self._declaration][name], self.address_of(name)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value
-from hmlp.jit.records import Fields
+from hmlp.jit.records import Fields, offset
 from hmlp.microkernels.frame import VIEW_BYTES, Frame, Shared, Slots, View
 from hmlp.microkernels.lanes import Planes
 from hmlp.microkernels.lower import Scope, cost
@@ -78,7 +78,7 @@ def named(prefix: str, members: Sequence[Planes]) -> dict[str, Planes]:
 
 def scope(graph: Graph, slot: Value | int, frame: Value, shared: Value, live: Value | None) -> Scope:
     """Starts to evaluate the op whose field lies `slot` bytes into `Slots`."""
-    values = shared + (shared + Shared.values.offset + slot).load(I64)  # type: ignore[attr-defined]
+    values = shared + (Fields(Shared, shared).address_of("values") + slot).load(I64)
     return Scope(frame.code, graph, values, Fields(Frame, frame).address_of("faults") + slot, live)
 
 
@@ -109,7 +109,7 @@ class Sweep:
 
     def scope(self, graph: Graph, slot: str, *, is_masked: bool = True) -> Scope:
         frame, shared = self.code.arguments
-        return scope(graph, getattr(Slots, slot).offset, frame, shared, self.live if is_masked else None)
+        return scope(graph, offset(Slots, slot), frame, shared, self.live if is_masked else None)
 
     def pair_scope(self, graph: Graph, slot: str) -> Scope:
         """For an op that must raise nothing outside the domain. It is to be given `exists` as an input."""
@@ -133,8 +133,8 @@ class Sweep:
         size = self.kernel.lanes * dtype.itemsize
         for n in range(self.kernel.rows):
             address = array.at(self.first_lane, row + n)
-            for offset in [*range(0, size, 64), size - 1]:
-                (address + offset).prefetch()
+            for line in [*range(0, size, 64), size - 1]:
+                (address + line).prefetch()
 
     def begin_finish(self) -> None:
         """Evaluates the part of `opkernel` that all rows of the sweep share."""
@@ -164,9 +164,9 @@ class Sweep:
         for count in sorted({together, 1}, reverse=True):
             end = rows - rows % count
             with code.loop(done, end, count) as n:
-                values = [self._evaluate(first, n + offset) for offset in code.interleaved(count)]
-                for offset, results in enumerate(values):
-                    yield first + n + offset, results
+                values = [self._evaluate(first, n + turn) for turn in code.interleaved(count)]
+                for turn, results in enumerate(values):
+                    yield first + n + turn, results
             done = end
 
 

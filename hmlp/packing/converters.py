@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value, Variable
-from hmlp.jit.records import Fields
+from hmlp.jit.records import Fields, offset
 from hmlp.microkernels.frame import Frame, Slots
 from hmlp.microkernels.memory import read, store_members
 from hmlp.microkernels.sweep import named, scope
 from hmlp.ops.graph import Graph
 
-_HAZARD = Slots.hazard.offset  # type: ignore[attr-defined]
+_HAZARD = offset(Slots, "hazard")
 
 
 class Converter(NamedTuple):
@@ -66,11 +66,11 @@ def generate(converter: Converter) -> Function:
     hazard = converter.hazard and scope(converter.hazard, _HAZARD, frame, shared, live)
     found, first_p = Variable(code.constant(0, BOOL, padded)), Fields(Frame, frame).first_p
 
-    with code.loop(0, width, lanes) as offset:
-        index = (code.vector(range(padded), I64) + offset).intrinsic("smin", width - 1) + first
+    with code.loop(0, width, lanes) as line:
+        index = (code.vector(range(padded), I64) + line).intrinsic("smin", width - 1) + first
         sliver = prepare.given({"i": (index,), "batch": (Fields(Frame, frame).batch,)})
         with code.loop(0, depth) as p:
-            position = offset * depth + p * lanes
+            position = line * depth + p * lanes
             elements = [
                 read(source + (gap * n + position * stored.itemsize), stored, padded)
                 for n, stored in enumerate(converter.sources)

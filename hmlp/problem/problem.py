@@ -23,6 +23,8 @@ from hmlp.microkernels.sweep import Ending
 from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
 
+Drain = Callable[[np.ndarray], None]  # Takes the bytes of a worker's buffer, whenever the workers stop.
+
 
 class Shape(NamedTuple):
     members: int  # Of the batch.
@@ -68,7 +70,7 @@ class Opened(NamedTuple):
     # The epilogue's. Their last two axes are (i, j). One that holds partial results has a leading axis of parts.
     arrays: Sequence[np.ndarray]
     close: Callable[[], Problem | None] | None = None  # Writes the result, or gives the problem that will.
-    drain: Callable[[np.ndarray], None] | None = None  # Takes the bytes of a worker's buffer, whenever it stops.
+    drain: Drain | None = None
     extent: int = 0  # These two reach the epilogue.
     routine: int = 0
 
@@ -118,20 +120,9 @@ class Problem(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        *batch, m, k = self.a.shape
-        return Shape(math.prod(batch), m, self.b.shape[-2], k)
+        a = self.a.shape
+        return Shape(math.prod(a[:-2]), a[-2], self.b.shape[-2], a[-1])
 
     @property
     def is_restricted(self) -> bool:
         return isinstance(self.domain, Ranges) or self.domain != ALL_PAIRS
-
-    @property
-    def pairs(self) -> int:
-        """How many the loops pass over. A band counts as all of them."""
-        members, m, n, _ = self.shape
-        return members * (self.domain.pairs() if isinstance(self.domain, Ranges) else m * n)
-
-    @property
-    def terms(self) -> int:
-        """The problem's size for the progress bar."""
-        return self.pairs * max(self.a.shape[-1], 1)

@@ -17,7 +17,7 @@ from hmlp.problem.domains import ALL_PAIRS
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store
 from hmlp.products.arguments import Product, returned
-from hmlp.run import run
+from hmlp.run import run, terms
 
 Method = Callable[[Problem], None]  # A quicker way to solve a problem, by running others.
 
@@ -65,7 +65,7 @@ def evaluate_list(
     if method is None:
         run(*problems)
     else:
-        with tracking(sum(problem.terms for problem in problems)):
+        with tracking(terms(problems)):
             for problem in problems:
                 method(problem)
     for product, arrays in zip(products, results, strict=True):

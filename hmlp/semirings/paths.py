@@ -102,7 +102,7 @@ def _looks_zero_filled(W: Any) -> bool:
     if is_sparse(W) or W.dtype.kind == "b" or W.max(initial=0) == np.inf:
         return False
     is_zero = W == 0  # Counting in W itself would crash NumPy where its strides are gigabytes.
-    return np.count_nonzero(is_zero) > np.count_nonzero(is_zero.diagonal())
+    return bool(is_zero.sum() > is_zero.trace())
 
 
 def _stored_edges(W: Any) -> tuple[np.ndarray, np.ndarray]:
