@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.arrays import as_array
 from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
@@ -87,9 +88,16 @@ class Mirror:
     def proxy(self, target: Any, call: Callable[..., Any] | None = None) -> Any:
         cls = type(target)
         names = {name for base in cls.__mro__ for name in _SPECIAL & vars(base).keys()}
-        names = {name for name in names if getattr(cls, name) is not None} | ({"__radd__"} if cls is list else set())
+        names = {name for name in names if getattr(cls, name) is not None}
+        if cls is list:  # For `[1] + proxy`.
+            names.add("__radd__")
+        if target is type or (isinstance(target, type) and hasattr(target, "__class_getitem__")):  # As `list[int]`.
+            names.add("__getitem__")
         patterns = tuple([abc for abc in (Mapping, Sequence) if issubclass(cls, abc)])
-        return _proxy_class(frozenset(names), patterns, issubclass(cls, dict))(_Hidden(self, target, call))
+        lacking = ("__array_ufunc__",) if issubclass(cls, dict) else ()  # Or NumPy would take it for a sequence.
+        if isinstance(target, type) and "__iter__" not in names:  # Or Python would walk it by `__getitem__`.
+            lacking = ("__iter__",)
+        return _proxy_class(frozenset(names), lacking, patterns)(_Hidden(self, target, call))
 
     def _keep(self, value: Any, counterpart: Any) -> Any:
         self._made[id(value)] = self._made[id(counterpart)] = value, counterpart
@@ -104,7 +112,8 @@ class Mirror:
         if cls in (np.ndarray, np.memmap, np.matrix):
             return self.array(value)
         if hasattr(cls, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
-            return self.array(value)
+            is_plain = isinstance(getattr(value, "dtype", None), np.dtype)  # A PyTorch tensor has dtypes of its own.
+            return self.array(value if is_plain else as_array(value, "an array that an op captured", device=True))
         if cls is MethodType and type(value.__func__) is FunctionType and not code.in_library(value.__func__):
             return self.proxy(value, MethodType(self(value.__func__), self(value.__self__)))
         if cls is functools.partial:
@@ -192,7 +201,9 @@ class _Hidden:
             return self.library_call(args, options)
         if (other := self.mirror.indexable(self.target, name, args)) is not None:
             return getattr(other, name)(*args)
-        return args[0] + list(proxy) if method is None else self.method(name, *args, **options)  # `[1] + proxy`
+        if method is None:  # One of the two that `Mirror.proxy` adds.
+            return args[0] + list(proxy) if name == "__radd__" else self.mirror(self.target[original(args[0])])
+        return self.method(name, *args, **options)
 
     def method(self, name: str, /, *args: Any, **options: Any) -> Any:
         """A library's method. A list or dict is copied before it is changed."""
@@ -259,15 +270,14 @@ _behind: Callable[[Any], _Hidden] = vars(Proxy)["hidden"].__get__
 
 
 @functools.lru_cache(CACHED_TRACES)
-def _proxy_class(names: frozenset[str], patterns: tuple[Any, ...], is_dict: bool) -> Any:
+def _proxy_class(names: frozenset[str], lacking: tuple[str, ...], patterns: tuple[Any, ...]) -> Any:
     def forward(name: str) -> Callable[..., Any]:
         return lambda proxy, /, *args, **options: _behind(proxy).special(proxy, name, *args, **options)
 
-    cls = type("captured object", (Proxy,), {"__slots__": (), **{name: forward(name) for name in names}})
+    methods = {name: forward(name) for name in names} | dict.fromkeys(lacking)
+    cls = type("captured object", (Proxy,), {"__slots__": (), **methods})
     for abc in patterns:  # `match` asks for these.
         abc.register(cls)
-    if is_dict:
-        cls.__array_ufunc__ = None  # type: ignore[attr-defined]  # Or NumPy would take it for a sequence.
     return cls
 
 

@@ -508,6 +508,14 @@ def test_borrowed_arrays_are_used_in_place_and_given_back(torch):
     assert torch.cuda.memory_allocated() == before
 
 
+def test_an_op_reads_the_current_values_of_a_captured_tensor(torch):
+    w, scale = torch.tensor([2.0, 3.0], device="cuda"), torch.tensor(2.0, device="cuda")
+    A, B = cp.ones((1, 1), "f4"), cp.ones((1, 2), "f4")
+    for want in ([[4, 6]], [[6, 8]]):
+        same(gkmm(opN, opN, A, B, opkernel=lambda v, i, j: v * w[j] * scale), np.float32(want))
+        w.add_(1)
+
+
 def test_a_tensor_with_the_negative_bit_is_refused(torch):
     x = torch.full((2, 2), 1j, device="cuda").conj().imag
     ones = cp.ones((2, 2), "f4")

@@ -334,3 +334,15 @@ def test_numbas_settings_do_not_reach_a_scalar_op(setting):
     environment = os.environ | setting | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", SCALAR_OP], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == "refused", done.stderr
+
+
+@pytest.mark.parametrize("cls", [functools.partial, type, Plain])
+@pytest.mark.parametrize("use", [lambda cls: cls[int].__origin__ is not None, lambda cls: next(iter(cls))])
+def test_a_class_is_subscripted_as_in_python(cls, use):
+    def op(v):
+        try:
+            return v * use(cls)
+        except TypeError:
+            return -v
+
+    assert evaluate(finish(op, np.float64), v0=2) == (op(2),)

@@ -251,3 +251,39 @@ def test_integer_functions_at_the_edges(function, dtype):
     edges = np.array([[np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 2, 3, -1, -7]]).astype(dtype)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(hmlp.gkmm("T", "N", edges, edges, op2=op2), function(edges.T, edges))
+
+
+@pytest.mark.parametrize("scope", [{}, {"__name__": "no_such_module"}])
+def test_an_op_from_exec_may_recurse(scope):
+    exec("def gcd(a, b): return a if b == 0 else gcd(b, a % b)", scope)
+    assert hmlp.gkmm("N", "N", [[12, 35]], [[18], [14]], op2=scope["gcd"]).tolist() == [[13]]
+
+
+def asking(question):
+    """A scalar op that gives the answer to a question about what it captured."""
+    w = np.ones(2)
+    scope = {"gcd": gcd, "math": math, "operator": operator, "f": math.exp, "w": w, "alias": w}
+    scope |= {"x": Fraction(1), "y": Fraction(2), "row": [1, 2], "twin": [1, 2]}
+    return eval(f"lambda v: int({question}) * gcd(v, v)", scope)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "x is y",
+        "operator.is_not(x, y)",
+        "(x, y)[v] is x",
+        "w is alias",
+        "row is twin",
+        "hasattr(x, 'real')",
+        "repr(x) > ''",
+    ],
+)
+def test_a_scalar_op_is_refused_what_it_cannot_know_about_an_object(question):
+    with pytest.raises(TypeError, match="Numba cannot compile it: it (compares two objects|calls .* on an object)"):
+        hmlp.gkmm("N", "N", [[1]], [[1]], opkernel=asking(question))
+
+
+def test_a_scalar_op_tells_objects_from_other_things():
+    op = asking("(x is None) + 2 * (w is not None) + 4 * (f is math.exp) + 8 * (f is math.log) + 16 * (v is x)")
+    assert hmlp.gkmm("N", "N", [[1]], [[1]], opkernel=op).tolist() == [[6]]

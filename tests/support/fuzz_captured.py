@@ -103,6 +103,9 @@ def helper(x, g=2.0): return g * math.fabs(x) + number
 def wrapper(x): return helper(x) + 1
 
 def scaler(g): return lambda x: g * x
+
+# Holds both objects, since the second of two temporaries may or may not get the address of the first.
+def alike(key, x, y): return key(x) == key(y)
 """
 # Each captured name, and its value. n() is a random number.
 OBJECTS = {
@@ -171,7 +174,7 @@ QUESTIONS = forms_of("""
     vars({o}).get('g', 1); len(vars({o})); isinstance({o}, {c}); isinstance({o}, {c}); issubclass({o}, {c})
     isinstance({p}, {o}); type({o}) is {c}; type({o}) == {c}; type({o}) is type({p}); type({o}) in ({c}, {c})
     len(type({o}).__name__); {o} is {p}; {o} is not {p}; {o} is None; {o} == {p}; {o} != {p}; {o} < {p}
-    id({o}) == id({p}); hash({o}) == hash({p}); operator.is_({o}, {p}); {o} in known; {o} in things; {k} in {o}
+    alike(id, {o}, {p}); alike(hash, {o}, {p}); operator.is_({o}, {p}); {o} in known; {o} in things; {k} in {o}
     {o} in ({p}, math.exp); lookup.get({o}, 1); {{{p}: 2}}.get({o}, 1); len({{{o}, {p}}}); functions.index({o})
     len(repr({o})); len(format({o})); dataclasses.is_dataclass({o}); inspect.isfunction({o}); inspect.isclass({o})
     inspect.ismodule({o}); len(inspect.signature({o}).parameters); np.isscalar({o}); np.ndim({o}); np.iterable({o})
@@ -245,7 +248,7 @@ class Writer:
     def thing(self):
         text = self.root()
         for _ in range(self.rng.choice([0, 0, 1, 1, 2])):
-            text = self.attempt(STEPS, text, lambda value: True)
+            text = self.attempt(STEPS, text, lambda value: value is not type(np.real))  # Calling that crashes NumPy.
         return text
 
     def source(self):

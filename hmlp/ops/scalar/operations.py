@@ -253,6 +253,29 @@ def for_extreme(builtin: Any) -> Any:
     return operation(plan)
 
 
+@functools.cache
+def check_introspection(function: Any) -> Any:
+    """An operation that refuses the arguments for which `function` would describe a stand-in.
+
+    Compiled code has `...` for any captured object, a tuple for a list, and a read-only copy for an array.
+    """
+
+    def plan(typing: Any, *given: Any) -> Plan:
+        stand_ins = [
+            isinstance(x, types.EllipsisType | types.BaseTuple) or (isinstance(x, types.Array) and not x.mutable)
+            for x in given
+        ]
+        if function in (operator.is_, operator.is_not):
+            if all(stand_ins):
+                raise TypeError("it compares two objects, tuples or captured arrays with `is`")
+        elif any(stand_ins[:1]):
+            raise TypeError(f"it calls {function.__name__} on an object, a tuple or a captured array")
+        return types.none, lambda c, *values: c.context.get_dummy_value()
+
+    return operation(plan)
+
+
+INTROSPECTION = (operator.is_, operator.is_not, hasattr, getattr, repr, str)
 OPERATORS: dict[Any, np.ufunc] = {
     getattr(operator, name): getattr(np, ufunc)
     for name, ufunc in (

@@ -42,6 +42,7 @@ class Program:
             original, source = first.value, first.value.__code__
             source = source.replace(co_argcount=source.co_argcount + source.co_kwonlyargcount, co_kwonlyargcount=0)
             copy = FunctionType(source, original.__globals__, None, None, original.__closure__)
+            copy.__module__ = __name__  # Numba links a recursive call by a name that must be in `sys.modules`.
             pipeline = type("Pipeline", (_Pipeline,), {"unit": (self, first, bound)})
             self._dispatchers[key] = numba.njit(copy, pipeline_class=pipeline, boundscheck=True)
         return self._dispatchers[key]
@@ -285,6 +286,8 @@ class _Retyper(_Editor):
         if function is divmod:
             parts = [self.let(self.function_call(part, args)) for part in (operator.floordiv, operator.mod)]
             return ir.Expr.build_tuple(parts, self.loc)
+        if function in operations.INTROSPECTION:
+            self.let(self.operate(operations.check_introspection(function), *args))
         passes_on = function is zip or (function is enumerate and len(args) == 1)
         call = self.call(function, *(args if passes_on else map(self.strong, args)))
         weak = function in operations.GIVE_PYTHON_NUMBERS and (function is not round or len(args) == 1)

@@ -100,6 +100,8 @@ def _form(result: Any) -> Form:
 def _summary(error: Exception) -> str:
     lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
     first = next((line for line in lines if line.strip() and not line.startswith("Failed in")), repr(error))
+    if "<intrinsic" in first:  # One of the operations refused, and Numba quotes its reason further down.
+        first = next((line.partition("TypingError: ")[2] for line in lines if "TypingError: " in line), first)
     return misuse("read-only" if "setitem" in first and re.search("readonly|Tuple", str(error)) else first) or first
 
 
