@@ -32,10 +32,10 @@ SIZE = 1100  # Of the searched product, for float32: several blocks each way, an
 GAIN = 1.02  # The least speed-up that is worth keeping.
 DEFAULT = Blocking()  # Naming a Blocking also keeps an earlier profile out of the measurements.
 
-Product = Callable[[Blocking], tuple[float, np.ndarray]]
+Trial = Callable[[Blocking], tuple[float, np.ndarray]]
 
 
-def _product(dtype: str, ops: dict[str, Any], scale: float) -> Product:
+def _trial(dtype: str, ops: dict[str, Any], scale: float) -> Trial:
     """A function that times one product under a blocking, and gives its result."""
     size = int(scale * SIZE * (4 / np.dtype(dtype).itemsize) ** (1 / 3))
     A, B = (100 * np.random.default_rng(0).random((2, size, size))).astype(dtype)
@@ -49,12 +49,12 @@ def _product(dtype: str, ops: dict[str, Any], scale: float) -> Product:
     return run
 
 
-def _speedups(product: Product, candidate: Blocking, rival: Blocking, rounds: int) -> np.ndarray:
+def _speedups(trial: Trial, candidate: Blocking, rival: Blocking, rounds: int) -> np.ndarray:
     """The rival's time over the candidate's, in interleaved pairs that take turns to go first."""
     ratios = []
     for turn in range(rounds):
         order = (candidate, rival) if turn % 2 else (rival, candidate)
-        seconds = {blocking: product(blocking)[0] for blocking in order}
+        seconds = {blocking: trial(blocking)[0] for blocking in order}
         ratios.append(seconds[rival] / seconds[candidate])
     return np.array(ratios)
 
@@ -79,11 +79,11 @@ def _changes(usual: Blocking) -> Iterator[dict[str, int]]:
 
 def search(dtype: str, ops: dict[str, Any], deadline: float, tick: Callable[[], Any]) -> Blocking:
     """The best blocking found by about the deadline, one change at a time; DEFAULT if none is better."""
-    product, best, square = _product(dtype, ops, 1), DEFAULT, np.broadcast_to(np.ones((), dtype), (SIZE, SIZE))
+    trial, best, square = _trial(dtype, ops, 1), DEFAULT, np.broadcast_to(np.ones((), dtype), (SIZE, SIZE))
     with options(blocking=DEFAULT):
         usual = explain(gkmm, "N", "N", square, square, **ops).blocking
-    _, expected = product(DEFAULT)
-    reserve = 80 * product(DEFAULT)[0]  # For confirming the winner.
+    _, expected = trial(DEFAULT)
+    reserve = 80 * trial(DEFAULT)[0]  # For confirming the winner.
     for change in _changes(usual):
         if time.monotonic() + (best != DEFAULT) * reserve > deadline:
             break
@@ -93,14 +93,14 @@ def search(dtype: str, ops: dict[str, Any], deadline: float, tick: Callable[[], 
                 sizes[block] += -sizes[block] % sizes[tile]
         candidate = replace(best, **sizes)
         # No blocking changes the order of the arithmetic, so a right result is identical.
-        is_right = np.array_equal(product(candidate)[1], expected)
-        speedups = partial(_speedups, product, candidate, best)
+        is_right = np.array_equal(trial(candidate)[1], expected)
+        speedups = partial(_speedups, trial, candidate, best)
         if is_right and speedups(2).max() >= GAIN and _wins(speedups(8)):
             best = candidate
         tick()
-    if best == DEFAULT or not _wins(_speedups(product, best, DEFAULT, 12)):
+    if best == DEFAULT or not _wins(_speedups(trial, best, DEFAULT, 12)):
         return DEFAULT
-    others = (_speedups(_product(dtype, ops, scale), best, DEFAULT, 6) for scale in (0.45, 1.6))
+    others = (_speedups(_trial(dtype, ops, scale), best, DEFAULT, 6) for scale in (0.45, 1.6))
     return best if all(np.median(ratios) >= 1 for ratios in others) else DEFAULT
 
 

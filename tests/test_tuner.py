@@ -79,7 +79,7 @@ def test_the_search_keeps_only_right_candidates_that_beat_the_noise(monkeypatch,
         is_special = sizes.nc == 512
         return 1 - gain * is_special + noise * rng.random(), np.array(is_special and not is_right)
 
-    monkeypatch.setattr(tuner, "_product", lambda *args: simulated)
+    monkeypatch.setattr(tuner, "_trial", lambda *args: simulated)
     assert tuner.search("float32", {}, math.inf, lambda: None) == hmlp.Blocking(nc=512 if is_kept else None)
 
 

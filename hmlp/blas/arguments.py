@@ -54,9 +54,8 @@ def precision(*values: np.ndarray | float | complex | None) -> np.dtype:
 
 
 def destination(given: np.ndarray | None, overwrite: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`given` itself where SciPy would overwrite it, or else a new, unfilled array."""
-    if overwrite and given is not None and given.dtype == dtype:
-        flags = given.flags
-        if flags.f_contiguous and flags.aligned and flags.writeable:
-            return given
-    return allocate(shape[::-1], dtype).T
+    """`given` itself where SciPy would overwrite it, or else a new, unfilled array. `shape` is for None."""
+    if given is None:
+        return allocate(shape[::-1], dtype).T
+    is_usable = given.dtype == dtype and given.flags.f_contiguous and given.flags.aligned and given.flags.writeable
+    return given if overwrite and is_usable else allocate(given.shape[::-1], dtype).T

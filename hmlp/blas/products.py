@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.blas.arguments import (
-    TRANSPOSES,
-    check_square,
-    columns,
-    destination,
-    flag,
-    matrix,
-    precision,
-    scalar,
-)
+from hmlp.blas.arguments import TRANSPOSES, check_square, columns, destination, flag, matrix, precision, scalar
 from hmlp.blas.factors import general, mirrored
 from hmlp.gate.arrays import as_array
 from hmlp.ops.algebra import gkmm_algebra
+from hmlp.ops.errors import warn
 from hmlp.problem.domains import ALL_PAIRS, Band
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
@@ -76,7 +67,7 @@ def gemm(
     shape = len(left), len(right)
     c = _addend(c, shape)
     dtype = precision(alpha, a, b, beta, c)
-    out = destination(c, overwrite_c, shape if c is None else c.shape, dtype)
+    out = destination(c, overwrite_c, shape, dtype)
     factors = general(left, dtype, conjugate=trans_a == 2), general(right, dtype, conjugate=trans_b == 2)
     _update(alpha, *factors, beta, c, out)
     return out
@@ -214,8 +205,7 @@ def herk(
 def _real(value: Any, name: str) -> float:
     number = scalar(value, name)
     if number.imag:
-        message = f"herk discards the imaginary part of {name}"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
+        warn(f"herk discards the imaginary part of {name}", np.exceptions.ComplexWarning)
     return number.real
 
 
@@ -237,7 +227,7 @@ def _mirrored_product(
     check_square(a, b, side)
     c = _addend(c, b.shape)
     dtype = precision(alpha, a, b, beta, c)
-    out = destination(c, overwrite, b.shape if c is None else c.shape, dtype)
+    out = destination(c, overwrite, b.shape, dtype)
     # The engine takes its right-hand factor transposed, which moves the stored triangle across.
     square = mirrored(a.T if side else a, dtype, lower=lower != side, hermitian=hermitian)
     factors = (general(b, dtype), square) if side else (square, general(b.T, dtype))
@@ -258,16 +248,15 @@ def _rank_k_update(
         name, other = ("herk", "syrk") if hermitian else ("syrk", "herk")
         raise ValueError(f"trans must be 0 or {3 - trans} in a complex {name}, got {trans}; see {other}")
 
-    out = destination(c, overwrite, (n, n) if c is None else c.shape, dtype)
+    out = destination(c, overwrite, (n, n), dtype)
     if out is not c:
         out[...] = 0 if c is None else c
     if beta == 1 and (alpha == 0 or k == 0):
         return out  # BLAS then leaves even the diagonal of a Hermitian c as it is.
     left = general(a, dtype, conjugate=hermitian and trans == 2)
     right = general(a, dtype, conjugate=hermitian and trans == 0)
-    _update(
-        alpha, left, right, beta, None if c is None else out, out, Band(high=0) if lower else Band(low=0), hermitian
-    )
+    triangle = Band(high=0) if lower else Band(low=0)
+    _update(alpha, left, right, beta, None if c is None else out, out, triangle, hermitian)
     return out
 
 

@@ -7,16 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.blas.arguments import (
-    TRANSPOSES,
-    check_square,
-    columns,
-    destination,
-    flag,
-    matrix,
-    precision,
-    scalar,
-)
+from hmlp.blas.arguments import TRANSPOSES, check_square, columns, destination, flag, matrix, precision, scalar
 from hmlp.blas.factors import general
 from hmlp.gate.arrays import as_array
 from hmlp.gate.overlap import detached

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 import numpy as np
 
 from hmlp.cuda import device, lower
 from hmlp.cuda.plan import Launch, launches
-from hmlp.cuda.tiling import parts, shared_bytes
+from hmlp.cuda.tiling import shared_bytes
 from hmlp.gate.arrays import Array, same_device
 from hmlp.gate.device import library, wait_if_borrowing
 from hmlp.problem.problem import Problem
@@ -54,12 +56,12 @@ def _queue(launch: Launch, gpu: int) -> None:
     cells.append(0)
 
     module, shared = device.module(launch.kernel, gpu), shared_bytes(tiling, work)
-    blocks = work.batches * parts(work.m, tiling.block_m) * split_n
+    blocks = work.batches * ceil(work.m / tiling.block_m) * split_n
     if tiling.split_k > 1:
         device.launch(module, "partial", blocks * split_k, tiling.threads, shared, cells)
     device.launch(module, "product", blocks, tiling.threads, shared, cells)
     if work.total_bytes and split_n > 1:
-        device.launch(module, "conclude", parts(rows, tiling.threads), tiling.threads, 0, cells)
+        device.launch(module, "conclude", ceil(rows / tiling.threads), tiling.threads, 0, cells)
     wait_if_borrowing()
     if fault is not None and (number := fault.item()) < len(errors):
         raise errors[number]()
@@ -67,5 +69,5 @@ def _queue(launch: Launch, gpu: int) -> None:
 
 def _cut(length: int, unit: int, most: int) -> tuple[int, int]:
     """The number of parts, at least one, and their length, a multiple of `unit`."""
-    size = unit * max(1, parts(parts(length, unit), most))
-    return max(1, parts(length, size)), size
+    size = unit * max(1, ceil(length / (unit * most)))
+    return max(1, ceil(length / size)), size

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from math import ceil
 from typing import NamedTuple
 
 
@@ -58,16 +59,16 @@ def shared_bytes(tiling: Tiling, work: Work) -> int:
     panels = 0
     for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
         pitch = block + min(tile, 2 if size > 4 else 4)
-        panels += tiling.stages * 16 * parts(tiling.step * pitch * size, 16)
+        panels += tiling.stages * 16 * ceil(tiling.step * pitch * size / 16)
     return max(panels, tiling.block_m * work.total_bytes if tiling.block_n > tiling.tile_n else 0)
 
 
 def registers(tiling: Tiling, work: Work) -> int:
     """The registers that a thread needs, at least."""
-    needed = tiling.tile_m * (tiling.tile_n * parts(work.state_bytes, 4) + parts(work.total_bytes, 4))
+    needed = tiling.tile_m * (tiling.tile_n * ceil(work.state_bytes / 4) + ceil(work.total_bytes / 4))
     for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
-        in_flight = parts(block * tiling.step, tiling.threads) if tiling.stages else 0
-        needed += (tile + in_flight) * parts(size, 4)
+        in_flight = ceil(block * tiling.step / tiling.threads) if tiling.stages else 0
+        needed += (tile + in_flight) * ceil(size / 4)
     return needed + _SPARE_REGISTERS
 
 
@@ -94,15 +95,10 @@ def broken_rule(tiling: Tiling, work: Work, limits: Limits) -> str | None:
         return "split_k must be 1, because op1 is folded in order"
     if work.ordered_n and (tiling.split_n > 1 or tiling.tile_n < tiling.block_n):
         return "split_n must be 1 and tile_n must equal block_n, because opreduce is folded in order"
-    across = tiling.split_n if work.total_bytes else parts(work.n, tiling.block_n)
-    if (needed := work.batches * parts(work.m, tiling.block_m) * across * tiling.split_k) > _GRID_BLOCKS:
+    across = tiling.split_n if work.total_bytes else ceil(work.n / tiling.block_n)
+    if (needed := work.batches * ceil(work.m / tiling.block_m) * across * tiling.split_k) > _GRID_BLOCKS:
         return f"it takes {needed} blocks, and a launch allows {_GRID_BLOCKS}"
     return None
-
-
-def parts(total: int, size: int) -> int:
-    """How many parts of `size` cover `total`."""
-    return -(-total // size)
 
 
 class _Entry(NamedTuple):
@@ -170,7 +166,7 @@ def _candidates(work: Work) -> Iterator[Tiling]:
         return
     for entry in TABLE:
         tiling = entry.tiling
-        rows, columns = work.batches * parts(work.m, tiling.block_m), parts(work.n, tiling.block_n)
+        rows, columns = work.batches * ceil(work.m / tiling.block_m), ceil(work.n / tiling.block_n)
         outputs = tiling.tile_m * tiling.tile_n
         if work.m < entry.m or work.n < entry.n or work.k > entry.k or rows * columns < entry.blocks:
             continue

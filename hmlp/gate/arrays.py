@@ -25,13 +25,10 @@ def as_array(x: Any, name: str, *, device: bool = False) -> Array:
 def as_points(x: Any, name: str, *, device: bool = False) -> Array:
     """As `as_array`, for an argument whose rows are points."""
     x = as_array(x, name, device=device)
-    if x.ndim == 1:
-        raise ValueError(
-            f"{name} must be 2-D, with one point in each row, but has shape {x.shape}; "
-            f"use {name}[None] for one point or {name}[:, None] for points with one coordinate"
-        )
     if x.ndim != 2:
-        raise ValueError(f"{name} must be 2-D, with one point in each row, but has shape {x.shape}")
+        remedy = f"; use {name}[None] for one point or {name}[:, None] for points with one coordinate"
+        message = f"{name} must be 2-D, with one point in each row, but has shape {x.shape}"
+        raise ValueError(message + remedy if x.ndim == 1 else message)
     return x
 
 

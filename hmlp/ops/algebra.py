@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmlp.ops import kinds
 from hmlp.ops.compose import compose, with_inputs
-from hmlp.ops.errors import PerformanceWarning, warn
+from hmlp.ops.errors import PerformanceWarning
 from hmlp.ops.fingerprint import caution, remembered
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE, WEAK, Form
@@ -37,23 +38,19 @@ def gkmm_algebra(
     dtype: Any = None,
     acc_dtype: Any = None,
     start_dtypes: Sequence[Any] | None = None,
-    types_only: bool = False,
 ) -> Algebra:
-    """The algebra of a gkmm. With `start_dtypes`, arrays of those dtypes take the place of `init_v`.
-
-    With `types_only` nothing warns, but only the dtypes and the initial values of the result mean anything.
-    """
+    """The algebra of a gkmm. With `start_dtypes`, arrays of those dtypes take the place of `init_v`."""
     start = None if start_dtypes is None else tuple(start_dtypes)
 
     def build() -> Algebra:
-        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start, types_only)
-        finish = _finish(opkernel, state, _target(dtype, "dtype"), types_only)
-        if opkernel is None and init_v is None and acc_dtype is None and start is None and not types_only:
+        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start)
+        finish = _finish(opkernel, state, _target(dtype, "dtype"))
+        if opkernel is None and init_v is None and acc_dtype is None and start is None:
             _check_count(op1, state, finish.form, "init_v")
-        return Algebra(fold, finish.op, None, _dtypes(finish.form), finish.form.is_tuple)
+        return _algebra(fold, finish.op, None, finish.form)
 
     given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, dtype, acc_dtype, start)
-    return _announced(remembered(("gkmm", types_only), given, build))
+    return remembered("gkmm", given, build)
 
 
 def gkrm_algebra(
@@ -68,26 +65,21 @@ def gkrm_algebra(
     init_c: Any = None,
     dtype: Any = None,
     acc_dtype: Any = None,
-    types_only: bool = False,
 ) -> Algebra:
-    """The algebra of a gkrm. `types_only` is as for `gkmm_algebra`."""
+    """The algebra of a gkrm."""
 
     def build() -> Algebra:
-        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, None, types_only)
-        finish = _finish(opkernel, state, None, types_only)
-        reduce, total = remembered(
-            ("opreduce", finish.form, types_only),
-            (opreduce, init_c),
-            lambda: _fold(opreduce, "opreduce", finish.form, init_c, "init_c", None, None, types_only),
-        )
+        fold, state = _product(a_dtype, b_dtype, op1, op2, init_v, acc_dtype, None)
+        finish = _finish(opkernel, state, None)
+        reduce, total = _fold(opreduce, "opreduce", finish.form, init_c)
         target = _target(dtype, "dtype")
         result = total if target is None else target.of(total, "opreduce")
-        if init_c is None and not types_only:
+        if init_c is None:
             _check_count(opreduce, total, result, "init_c")
-        return Algebra(fold, finish.op, reduce, _dtypes(result), result.is_tuple)
+        return _algebra(fold, finish.op, reduce, result)
 
     given = (a_dtype, b_dtype, op1, op2, opkernel, init_v, opreduce, init_c, dtype, acc_dtype)
-    return _announced(remembered(("gkrm", types_only), given, build))
+    return remembered("gkrm", given, build)
 
 
 def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
@@ -97,7 +89,7 @@ def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
     """
     x = kinds.form([kinds.of_dtype(dtype, "an operand's dtype") for dtype in dtypes], len(dtypes) > 1)
     arguments = (("x", x), ("i", INDEX), ("p", INDEX), ("batch", INDEX))
-    return _typed(fn, "prepare", arguments[: _count(fn, "prepare")], None, False).op
+    return _typed(fn, "prepare", arguments[: _count(fn, "prepare")], None).op
 
 
 def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:
@@ -110,8 +102,12 @@ def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:
             )
 
 
-def _dtypes(form: Form) -> tuple[np.dtype, ...]:
-    return tuple([NOMINAL[kind] for kind, _ in form.types])
+def _algebra(fold: Fold, finish: Op, reduce: Fold | None, result: Form) -> Algebra:
+    """Warns once if any of the ops runs as a scalar function."""
+    values = fold.step.values + finish.values + (reduce.step.values if reduce else ())
+    if reasons := [value.reason for value in values if type(value) is Native]:
+        caution(f"{'; '.join(reasons)}. It runs one element at a time, which is far slower.", PerformanceWarning)
+    return Algebra(fold, finish, reduce, tuple([NOMINAL[kind] for kind, _ in result.types]), result.is_tuple)
 
 
 def _target(dtype: Any, option: str) -> Target | None:
@@ -131,22 +127,22 @@ def _count(op: Any, name: str) -> int:
     return count
 
 
-def _typed(op: Any, name: str, arguments: Arguments, target: Target | None, types_only: bool) -> Traced:
+def _typed(op: Any, name: str, arguments: Arguments, target: Target | None) -> Traced:
     traced = trace(op, name, arguments, target)
     if isinstance(traced, Traced):
-        for message in () if types_only else traced.cautions:
+        for message in traced.cautions:
             caution(message)
         return traced
-    from hmlp.ops.scalar.route import untraced  # Imports Numba.
+    from hmlp.ops.scalar.route import ScalarOp  # Imports Numba.
 
-    return untraced(op, name, arguments, target, traced, types_only)
+    return ScalarOp(op, name, arguments, f"{name} cannot be vectorised because {traced}").traced(target)
 
 
-def _finish(opkernel: Any, state: Form, target: Target | None, types_only: bool) -> Traced:
+def _finish(opkernel: Any, state: Form, target: Target | None) -> Traced:
     if opkernel is None:
-        return _typed(_unchanged, "op1", (("v", state),), target, types_only)
+        return _typed(_unchanged, "op1", (("v", state),), target)
     arguments = (("v", state), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
-    return _typed(opkernel, "opkernel", arguments[: _count(opkernel, "opkernel")], target, types_only)
+    return _typed(opkernel, "opkernel", arguments[: _count(opkernel, "opkernel")], target)
 
 
 def _unchanged(v: Any) -> Any:
@@ -154,7 +150,7 @@ def _unchanged(v: Any) -> Any:
 
 
 def _product(
-    a_dtype: Any, b_dtype: Any, op1: Any, op2: Any, init_v: Any, acc_dtype: Any, start: Any, types_only: bool
+    a_dtype: Any, b_dtype: Any, op1: Any, op2: Any, init_v: Any, acc_dtype: Any, start: Any
 ) -> tuple[Fold, Form]:
     """The fold over p, and the form of its accumulator."""
 
@@ -162,27 +158,23 @@ def _product(
         a, b = kinds.of_dtype(a_dtype, "the dtype of A"), kinds.of_dtype(b_dtype, "the dtype of B")
         acc = _target(acc_dtype, "acc_dtype")
         arguments = (("a", kinds.form([a])), ("b", kinds.form([b])), ("p", INDEX))[: _count(op2, "op2")]
-        term = _term(op2, arguments, acc, types_only)
-        fold, state = remembered(
-            ("op1", term.form, acc, types_only),
-            (op1, init_v, start),
-            lambda: _fold(op1, "op1", term.form, init_v, "init_v", acc, start, types_only),
-        )
+        term = _term(op2, arguments, acc)
+        fold, state = _fold(op1, "op1", term.form, init_v, acc, start)
         return compose(fold, term.op), state
 
-    return remembered(("product", types_only), (a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start), build)
+    return remembered("product", (a_dtype, b_dtype, op1, op2, init_v, acc_dtype, start), build)
 
 
-def _term(op2: Any, arguments: Arguments, acc: Target | None, types_only: bool) -> Traced:
+def _term(op2: Any, arguments: Arguments, acc: Target | None) -> Traced:
     """op2, with the casts that `acc_dtype` puts before and after it."""
     if acc is None:
-        return _typed(op2, "op2", arguments, None, types_only)
+        return _typed(op2, "op2", arguments, None)
     if acc.is_tuple:  # Operands are widened only to a sole dtype, and only a like tuple is cast.
         if len(set(acc.kinds)) == 1:
-            return _term(op2, arguments, Target(acc.option, acc.kinds[:1], False), types_only)
-        term = _typed(op2, "op2", arguments, None, types_only)
+            return _term(op2, arguments, Target(acc.option, acc.kinds[:1], False))
+        term = _typed(op2, "op2", arguments, None)
         alike = term.form.matches(kinds.form(acc.kinds, True))
-        return _typed(op2, "op2", arguments, acc, types_only) if alike else term
+        return _typed(op2, "op2", arguments, acc) if alike else term
     (wide,) = acc.kinds
     widened = tuple(
         (name, kinds.form([wide]))
@@ -190,75 +182,85 @@ def _term(op2: Any, arguments: Arguments, acc: Target | None, types_only: bool) 
         else (name, form)
         for name, form in arguments
     )
-    term = _typed(op2, "op2", widened, acc, types_only)
+    term = _typed(op2, "op2", widened, acc)
     sources = {name: COMPUTED[form.types[0].kind] for name, form in arguments}
     return term._replace(op=with_inputs(term.op, sources))
 
 
+class _Start(NamedTuple):
+    """Where a fold starts."""
+
+    option: str  # The argument that gives it, or could: "init_v", "init_c" or "out".
+    form: Form
+    values: list[Any] | None = None  # Those of `init_v` or `init_c`.
+
+    @property
+    def is_given(self) -> bool:
+        return self.values is not None or self.option == "out"
+
+    def required(self, name: str) -> TypeError:
+        known = "add, mul, min, max, and, or, xor or logaddexp"
+        return TypeError(f"{self.option} is required, because {name} is not {known}")
+
+
+def _start(option: str, term: Form, init: Any, out_dtypes: Any) -> _Start:
+    if out_dtypes is not None:
+        is_tuple = len(out_dtypes) > 1 or (term.is_tuple and len(term.types) == 1)
+        return _Start("out", kinds.form([kinds.of_dtype(d, "the dtype of out") for d in out_dtypes], is_tuple))
+    if init is None:
+        return _Start(option, term.strong())
+    values = members_of(init, option)
+    types = tuple([holdable(kinds.type_of(x), option) for x in values])
+    return _Start(option, Form(types, isinstance(init, tuple)), values)
+
+
 def _fold(
-    op: Any,
-    name: str,
-    term: Form,
-    init: Any,
-    init_name: str,
-    acc: Target | None,
-    start: Any,
-    types_only: bool,
+    op: Any, name: str, term: Form, init: Any, acc: Target | None = None, out_dtypes: Any = None
 ) -> tuple[Fold, Form]:
     """A fold whose step takes c0.. and x0.., and the form of its state."""
-    _count(op, name)
-    values = None
-    if start is not None:
-        is_tuple = len(start) > 1 or (term.is_tuple and len(term.types) == 1)
-        state, init_name = kinds.form([kinds.of_dtype(d, "the dtype of out") for d in start], is_tuple), "out"
-    elif init is not None:
-        values = members_of(init, init_name)
-        state = Form(tuple([holdable(kinds.type_of(x), init_name) for x in values]), isinstance(init, tuple))
-    else:
-        state = term.strong()
-    needs_init = TypeError(
-        f"{init_name} is required, because {name} is not add, mul, min, max, and, or, xor or logaddexp"
-    )
 
-    def step(state: Form, target: Target | None = None) -> Traced:
-        try:
-            traced = _typed(op, name, (("c", state), ("x", term)), target, types_only)
-        except (TypeError, IndexError) as error:
-            if init is None and start is None and not term.is_tuple and "subscript" in str(error):
-                raise needs_init from error
-            if type(error) is TypeError and not state.matches(term):
-                raise TypeError(f"{error} ({init_name} is {state}, and each term is {term})") from error
-            raise
-        if not traced.form.matches(state):
-            if init is None and start is None:
-                raise needs_init
-            raise TypeError(f"{name} gives {traced.form}, but {init_name} is {state}")
+    def build() -> tuple[Fold, Form]:
+        _count(op, name)
+        start = _start("init_v" if name == "op1" else "init_c", term, init, out_dtypes)
+        step = functools.partial(_typed_step, op, name, term, start)
+        if acc is None:
+            state, traced = _settled(step, start)
+        else:
+            state = acc.of(start.form, name)
+            traced = step(state, acc)
+        known = None if traced.op.values else recognise(traced.op.graph, state, term)
+        if known is None and not start.is_given:
+            raise start.required(name)
+        fold = known or Fold(traced.op, tuple([COMPUTED[kind].type(0) for kind, _ in state.types]))
+        if start.values is not None:
+            fold = fold._replace(init=tuple(map(functools.partial(_initial, start.option), start.values, state.types)))
+        return fold._replace(step=traced.op), state
+
+    return remembered((name, term, acc), (op, init, out_dtypes), build)
+
+
+def _typed_step(op: Any, name: str, term: Form, start: _Start, state: Form, target: Target | None = None) -> Traced:
+    """A fold's op, with errors that blame the start where that is the likely cause."""
+    try:
+        traced = _typed(op, name, (("c", state), ("x", term)), target)
+    except (TypeError, IndexError) as error:
+        if not start.is_given and not term.is_tuple and "subscript" in str(error):
+            raise start.required(name) from error
+        if type(error) is TypeError and not state.matches(term):
+            raise TypeError(f"{error} ({start.option} is {state}, and each term is {term})") from error
+        raise
+    if traced.form.matches(state):
         return traced
-
-    if acc is not None:
-        state = acc.of(state, "op1")
-        traced = step(state, acc)
-    else:
-        state, traced = _settled(step, state, values, start is None)
-    known = None if traced.op.values else recognise(traced.op.graph, state, term)
-    if values is not None:
-        first = tuple([_initial(x, kind, init_name) for x, (kind, _) in zip(values, state.types, strict=True)])
-    elif known is not None:
-        first = known.init
-    elif start is not None:
-        first = tuple([COMPUTED[kind].type(0) for kind, _ in state.types])
-    else:
-        raise needs_init
-    if known is None:
-        return Fold(traced.op, first), state
-    return Fold(traced.op, first, known.name, known.identity, known.merge), state
+    if not start.is_given:
+        raise start.required(name)
+    raise TypeError(f"{name} gives {traced.form}, but {start.option} is {state}")
 
 
-def _settled(step: Callable[..., Traced], state: Form, values: list[Any] | None, adapts: bool) -> tuple[Form, Traced]:
+def _settled(step: Callable[..., Traced], start: _Start) -> tuple[Form, Traced]:
     """The narrowest form that holds the initial state and every later one, with the step for it."""
-    traced = step(state)
-    if adapts:  # A default or a Python literal takes the step's type if it can.
-        given = values or [None] * len(state.types)
+    state, traced = start.form, step(start.form)
+    if start.option != "out":  # A default or a Python literal takes the step's type if it can.
+        given = start.values or [None] * len(state.types)
         types = [
             new if x is None or (old.kind in WEAK and _holds(new.kind, x, traced.op)) else kinds.join((old, new))
             for old, new, x in zip(state.types, traced.form.types, given, strict=True)
@@ -286,8 +288,8 @@ def _holds(kind: str, value: Any, step: Op) -> bool:
     return kinds.promote(kind, kinds.OF_CLASS[type(value)]) == kind
 
 
-def _initial(value: Any, kind: str, name: str) -> np.generic:
-    dtype = COMPUTED[kind]
+def _initial(name: str, value: Any, member: kinds.Type) -> np.generic:
+    kind, dtype = member.kind, COMPUTED[member.kind]
     if dtype.kind != "c" and value.imag == 0:
         value = value.real
     if kind in RANGE:
@@ -298,12 +300,3 @@ def _initial(value: Any, kind: str, name: str) -> np.generic:
         raise ValueError(f"{name} has the value {value}, which the accumulator's dtype {dtype} cannot hold")
     with np.errstate(over="ignore"):
         return dtype.type(value)
-
-
-def _announced(algebra: Algebra) -> Algebra:
-    """Warn once, at the user's line, if any op runs as a scalar function."""
-    values = algebra.fold.step.values + algebra.finish.values + (algebra.reduce.step.values if algebra.reduce else ())
-    reasons = [value.reason for value in values if type(value) is Native and value.address]
-    if reasons:
-        warn(f"{'; '.join(reasons)}. It runs one element at a time, which is far slower.", PerformanceWarning)
-    return algebra

@@ -1,4 +1,4 @@
-"""What a function's bytecode says about it, and what it captured."""
+"""What a function's bytecode says about it, what it captured, and copies of it that capture something else."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import dis
 import functools
 import os
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from hmlp.ops.limits import CACHED_TRACES
@@ -95,8 +96,33 @@ def captured(function: Any) -> Captured:
     return found
 
 
-def global_value(function: FunctionType, name: str) -> Any:
-    return captured(function)["global", name]
+def lookup(function: FunctionType, key: tuple[str, str]) -> Any:
+    return captured(function)[key]
+
+
+def blank_copy(function: FunctionType, scope: dict[str, Any]) -> FunctionType:
+    """The same code with nothing captured yet. `fill` is a second step, since a function may capture itself."""
+    cells = tuple([CellType() for _ in function.__code__.co_freevars])
+    return FunctionType(function.__code__, scope, function.__name__, None, cells)
+
+
+def fill(copy: Any, values: Captured) -> None:
+    source, defaults = copy.__code__, dict[str, Any]()
+    for (place, name), value in values.items():
+        if place == "cell":
+            copy.__closure__[source.co_freevars.index(name)].cell_contents = value
+        else:
+            (copy.__globals__ if place == "global" else defaults)[name] = value
+    copy.__defaults__ = tuple([defaults.pop(x) for x in source.co_varnames[: source.co_argcount] if x in defaults])
+    copy.__kwdefaults__ = defaults
+
+
+def rebound(value: MethodType | functools.partial, convert: Callable[[Any], Any]) -> Any:
+    """A method or a partial with its function and its bound arguments converted."""
+    if isinstance(value, MethodType):
+        return MethodType(convert(value.__func__), convert(value.__self__))
+    keywords = {name: convert(x) for name, x in value.keywords.items()}
+    return functools.partial(convert(value.func), *map(convert, value.args), **keywords)
 
 
 def in_library(definition: Any) -> bool:

@@ -7,7 +7,8 @@ import cmath
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from hmlp.ops.errors import warn
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
 
 T = TypeVar("T")
+Caution = tuple[str, type[Warning]]
 
 _PURE_BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list map max min pow
     range reversed round sorted sum tuple type zip
@@ -36,7 +38,7 @@ _FIXED = {
 }
 _READS_STATE = frozenset("random load loadtxt fromfile __globals__ __closure__".split())
 _DEEPEST = 6
-_CAUTIONS: ContextVar[list[str] | None] = ContextVar("cautions", default=None)  # Of the `compute` that is running.
+_CAUTIONS: ContextVar[list[Caution] | None] = ContextVar("cautions", default=None)
 
 
 class Changeable(Exception):
@@ -101,25 +103,37 @@ def remembered(
     """`compute()`, which depends on the tag and the values alone, reused where the values allow."""
     box = _box_for(tag, values, arrays)
     if not box:
-        outer, cautions = code.SNAPSHOT.get(), list[str]()
-        snapshot, collecting = code.SNAPSHOT.set({} if outer is None else outer), _CAUTIONS.set(cautions)
+        outer = code.SNAPSHOT.get()
+        snapshot = code.SNAPSHOT.set({} if outer is None else outer)
         try:
             if box is not None and outer is None:  # Key the result by what `compute` will see.
                 box = _box_for(tag, values, arrays)
             box = [] if box is None else box
-            box.append((compute(), tuple(dict.fromkeys(cautions))))
+            with held_cautions() as cautions:
+                box.append((compute(), tuple(dict.fromkeys(cautions))))
         finally:
             code.SNAPSHOT.reset(snapshot)
-            _CAUTIONS.reset(collecting)
-    for message in box[0][1]:
-        caution(message)
-    return box[0][0]
+    result, warnings = box[0]
+    for message, category in warnings:
+        caution(message, category)
+    return result
 
 
-def caution(message: str) -> None:
+@contextmanager
+def held_cautions() -> Iterator[list[Caution]]:
+    """Inside the block, `caution` adds to this list and does not warn."""
+    cautions: list[Caution] = []
+    token = _CAUTIONS.set(cautions)
+    try:
+        yield cautions
+    finally:
+        _CAUTIONS.reset(token)
+
+
+def caution(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, once for the outermost `remembered` call, and again whenever its result is reused."""
     cautions = _CAUTIONS.get()
     if cautions is None:
-        warn(message, UserWarning)
+        warn(message, category)
     else:
-        cautions.append(message)
+        cautions.append((message, category))

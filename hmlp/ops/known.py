@@ -5,21 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from hmlp.ops.graph import Graph, Op
+from hmlp.ops.graph import Fold, Graph, Op
 from hmlp.ops.kinds import COMPUTED, RANGE, Form
 from hmlp.ops.limits import CACHED_TRACES
 from hmlp.ops.trace import Target, Traced, trace
-
-
-class Known(NamedTuple):
-    name: str
-    init: tuple[np.generic, ...]
-    identity: tuple[np.generic, ...] | None  # These two as in `Fold`.
-    merge: Op | None
 
 
 def _swapped(op: Any) -> Any:
@@ -76,7 +69,7 @@ def _spellings(state: Form) -> Iterator[tuple[str, Any, bool]]:
 
 def _identity(name: str, kind: str) -> np.generic:
     low, high = RANGE.get(kind, (-np.inf, np.inf))
-    ones = -1 if kind in RANGE and low < 0 else RANGE.get(kind, (0, 1))[1]
+    ones = {"i": -1, "u": high}.get(COMPUTED[kind].kind, 1)  # Every bit is set.
     values = {"mul": 1, "min": high, "max": low, "and": ones, "logaddexp": low}
     return COMPUTED[kind].type(values.get(name, 0))
 
@@ -94,8 +87,8 @@ def _step(op: Any, state: Form, term: Form) -> Op | None:
 
 
 @functools.lru_cache(CACHED_TRACES)
-def recognise(graph: Graph, state: Form, term: Form) -> Known | None:
-    """`graph` takes the state as c0.. and the term as x0.., and gives the next state."""
+def recognise(graph: Graph, state: Form, term: Form) -> Fold | None:
+    """The known fold, from its default start, whose step is `graph`: from c0.. and the term x0.. to the next state."""
     if not state.matches(term):
         return None
     for name, spelling, reorders in _spellings(state):
@@ -106,5 +99,5 @@ def recognise(graph: Graph, state: Form, term: Form) -> Known | None:
         if graph.nodes[-1].op in ("fmin", "fmax") and graph.dtypes[0].kind == "f":
             identity = (graph.dtypes[0].type(np.nan),)
         merge = _step(spelling, state, state) if reorders else None
-        return Known(name, init, identity if merge else None, merge)
+        return Fold(step, init, name, identity if merge else None, merge)
     return None

@@ -14,7 +14,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, MethodType, UnionType
+from types import FunctionType, MethodType, UnionType
 from typing import Any
 
 import numpy as np
@@ -107,18 +107,16 @@ class Mirror:
         cls, source = type(value), code.python_source(value)
         if id(value) in self._standins:
             return self.proxy(value, self._standins[id(value)])
-        if type(source) is FunctionType and not code.in_library(source):
+        if _is_users_function(source):
             return self._function(value, source)
         if cls in (np.ndarray, np.memmap, np.matrix):
             return self.array(value)
         if hasattr(cls, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
             is_plain = isinstance(getattr(value, "dtype", None), np.dtype)  # A PyTorch tensor has dtypes of its own.
             return self.array(value if is_plain else as_array(value, "an array that an op captured", device=True))
-        if cls is MethodType and type(value.__func__) is FunctionType and not code.in_library(value.__func__):
-            return self.proxy(value, MethodType(self(value.__func__), self(value.__self__)))
-        if cls is functools.partial:
-            keywords = {name: self(x) for name, x in value.keywords.items()}
-            return self.proxy(value, functools.partial(self(value.func), *map(self, value.args), **keywords))
+        is_users_method = cls is MethodType and _is_users_function(value.__func__)
+        if is_users_method or cls is functools.partial:
+            return self.proxy(value, code.rebound(value, self))
         if cls is tuple and len(value) <= MAX_TUPLE:
             return self.members([self(member) for member in value])
         if cls.__bases__ == (tuple,) and hasattr(cls, "_fields"):
@@ -133,25 +131,16 @@ class Mirror:
         return value if is_builtin or isinstance(value, _KEPT) else self.proxy(value)
 
     def _function(self, value: Any, function: FunctionType) -> Any:
-        source, facts = function.__code__, code.facts(function.__code__)
+        facts = code.facts(function.__code__)
         self.inspect(facts)
         scope: dict[str, Any] = {"__builtins__": builtins, "__name__": function.__globals__.get("__name__")}
         if facts.imports:
             scope["__builtins__"] = vars(builtins) | {"__import__": lambda *args: self(__import__(*args))}
             scope["__package__"] = function.__globals__.get("__package__")
-        cells = {name: CellType() for name in source.co_freevars}
-        copy = FunctionType(source, scope, function.__name__, None, tuple(cells.values()))
+        copy = code.blank_copy(function, scope)
         proxy = self._keep(value, self.proxy(value, copy))  # What a recursion finds.
-        defaults = {}
-        for (place, name), found in code.captured(function).items():
-            if place == "default":
-                defaults[name] = self(found)
-            elif found is not code.MISSING and place == "global":
-                scope[name] = self(found)
-            elif found is not code.MISSING:
-                cells[name].cell_contents = found if name == "__class__" else self(found)
-        copy.__defaults__ = tuple([defaults.pop(x) for x in source.co_varnames[: source.co_argcount] if x in defaults])
-        copy.__kwdefaults__ = defaults
+        found = {key: x for key, x in code.captured(function).items() if x is not code.MISSING}
+        code.fill(copy, {key: x if key == ("cell", "__class__") else self(x) for key, x in found.items()})
         return proxy
 
     def _super(self, *args: Any) -> Any:
@@ -176,7 +165,8 @@ class _Hidden:
             return np.dtype(target)  # NumPy takes any object with a `dtype` for that dtype.
         if (self, name) in mirror.attributes:
             return mirror.attributes[self, name]
-        found, is_container = getattr(target, name), isinstance(target, Iterator | Collection) and not is_array(target)
+        found = getattr(target, name)
+        is_container = isinstance(target, Iterator | Collection) and not is_array(target)
         is_routed = name in (*_CHANGES, *_COPIES, "get") and is_container and callable(found)
         if is_routed and (not isinstance(found, MethodType) or code.in_library(found.__func__)):
             return mirror.proxy(found, functools.partial(self.method, name))
@@ -195,7 +185,7 @@ class _Hidden:
         if name == "__call__" and self.call is not None:
             return self.call(*args, **options)
         method = getattr(type(self.target), name, None)
-        if type(method) is FunctionType and not code.in_library(method):
+        if _is_users_function(method):
             return self.mirror(method)(proxy, *args, **options)
         if name == "__call__":
             return self.library_call(args, options)
@@ -285,6 +275,10 @@ def original(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(original, value))
     return _behind(value).target if isinstance(value, Proxy) else value
+
+
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and not code.in_library(value)
 
 
 def _is_plain(x: Any) -> bool:

@@ -12,8 +12,9 @@ import cloudpickle  # Comes with Dask, the one user of this module.
 import numpy as np
 
 from hmlp.ops import code
-from hmlp.ops.graph import Graph, Native, Op
-from hmlp.ops.scalar import frozen
+from hmlp.ops.graph import Graph, Native
+from hmlp.ops.scalar.frozen import Freezer
+from hmlp.ops.scalar.route import ScalarOp
 
 _SENT_CLASSES: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()  # By their digests.
 
@@ -34,13 +35,10 @@ class _Pickler(cloudpickle.Pickler):
             return Graph, (obj.nodes, obj.results, obj.faults)
         if isinstance(obj, np.dtype) and obj.kind in "biufc":  # NumPy's own pickle gives a copy of the dtype.
             return np.dtype, (obj.str,)
-        if isinstance(obj, Op) and any(isinstance(value, Native) for value in obj.values):
-            sources = frozen.sources(obj)
-            values: list[Any] = list(obj.values)
-            errors: list[Any] = list(obj.errors)
-            for at, error_at in sources:
-                values[at] = errors[error_at] = None
-            return frozen.recompiled, (Op(obj.graph, tuple(values), tuple(errors)), sources)
+        if isinstance(obj, Native):
+            return ScalarOp.native, (obj.owner,)
+        if isinstance(obj, ScalarOp):  # The other process compiles it again.
+            return ScalarOp, (Freezer(obj.compiled.captures, obj.op).root, obj.name, obj.arguments, obj.reason)
         if isinstance(obj, type) and not code.in_library(obj) and obj.__module__.partition(".")[0] != "hmlp":
             payload = cloudpickle.dumps(obj)
             _SENT_CLASSES[hashlib.sha256(payload).digest()] = obj

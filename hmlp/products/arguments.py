@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_array, native, same_device
 from hmlp.gate.outputs import check_disjoint, check_out
+from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.ops.graph import Algebra
 
 opN: Final = "N"
@@ -84,19 +84,16 @@ def check_product(
             check_disjoint(outs)
     if type(a) is not np.ndarray or type(b) is not np.ndarray:
         same_device(A=a, B=b)
-    return Product(
-        a,
-        b,
-        trans_a == opC and a.dtype.kind == "c",
-        trans_b == opC and b.dtype.kind == "c",
-        shape,
-        reduces and B.ndim == 1,
-        out,
-        outs,
-    )
+    conjugate_a, conjugate_b = trans_a == opC and a.dtype.kind == "c", trans_b == opC and b.dtype.kind == "c"
+    return Product(a, b, conjugate_a, conjugate_b, shape, reduces and B.ndim == 1, out, outs)
 
 
-def check_list(trans_a: str, trans_b: str, A: list, B: list, out: Any, *, reduces: bool, device: bool) -> list[Product]:
+def check_products(
+    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, *, reduces: bool, device: bool
+) -> list[Product]:
+    """One product for each member of two lists of matrices, or else just one."""
+    if not is_list_batch(A, B):
+        return [check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=device)]
     trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
     if len(A) != len(B):
         raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
@@ -112,20 +109,20 @@ def check_list(trans_a: str, trans_b: str, A: list, B: list, out: Any, *, reduce
     return products
 
 
-def check_types(
-    product: Product, trace: Callable[..., Algebra], ops: dict[str, Any], dtype: Any, accumulate: bool
-) -> Algebra:
-    """The algebra whose results fit `out`. Without `dtype`, they may be cast to it as by a NumPy ufunc."""
-    dtypes, outs = (native(product.a.dtype), native(product.b.dtype)), product.outs
-    if outs is None:
-        if accumulate:
-            raise ValueError("accumulate=True needs out, whose values take the place of init_v")
-        return trace(*dtypes, dtype=dtype, **ops)
+def check_types(product: Product, ops: dict[str, Any], accumulate: bool) -> Algebra:
+    """The algebra whose results fit `out`. Without `dtype`, they may be cast to it as by a NumPy ufunc.
+
+    `ops` has the keywords of `gkmm_algebra` or of `gkrm_algebra`.
+    """
+    trace = gkrm_algebra if "opreduce" in ops else gkmm_algebra
+    a, b = native(product.a.dtype), native(product.b.dtype)
     if accumulate:
-        ops = {**ops, "start_dtypes": tuple(native(out.dtype) for out in outs)}
-    algebra = trace(*dtypes, dtype=dtype, **ops)
-    cast = cast_for_out(product, algebra, dtype)
-    return algebra if cast is None else trace(*dtypes, dtype=cast, **ops)
+        if product.outs is None:
+            raise ValueError("accumulate=True needs out, whose values take the place of init_v")
+        ops = ops | {"start_dtypes": tuple(native(out.dtype) for out in product.outs)}
+    algebra = trace(a, b, **ops)
+    cast = cast_for_out(product, algebra, ops["dtype"])
+    return algebra if cast is None else trace(a, b, **ops | {"dtype": cast})
 
 
 def cast_for_out(product: Product, algebra: Algebra, dtype: Any = None) -> Any:

@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hmlp import run
 from hmlp.gate.arrays import native
-from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, prepare_op
+from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Op
 from hmlp.ops.shortcuts import with_shortcut
-from hmlp.products.arguments import Product, check_list, check_product, check_types, is_list_batch, opC, opN, opT
+from hmlp.products.arguments import Product, check_product, check_products, check_types, is_list_batch, opC, opN, opT
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list, pose
 from hmlp.products.strassen import by_strassen, term_dtype
 
@@ -97,8 +97,8 @@ def gkmm(
            [1, 0, 2],
            [3, 2, 0]])
     """
-    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
-    return _run(trans_a, trans_b, A, B, out, ops, dtype, accumulate, by_strassen if strassen else None)
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
+    return _run(trans_a, trans_b, A, B, out, ops, accumulate, by_strassen if strassen else None)
 
 
 def gkrm(
@@ -152,9 +152,9 @@ def gkrm(
     ...      opkernel=lambda v, i, j: (v, j), opreduce=min, init_c=(np.inf, -1))
     (array([1., 2.]), array([1, 0]))
     """
-    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
     ops["opreduce"], ops["init_c"] = opreduce, init_c
-    return _run(trans_a, trans_b, A, B, out, ops, dtype, False, None)
+    return _run(trans_a, trans_b, A, B, out, ops, False, None)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -186,16 +186,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     ops = dict(bound.arguments)
-    trans_a, trans_b, A, B, out, dtype = map(ops.pop, ("trans_a", "trans_b", "A", "B", "out", "dtype"))
+    trans_a, trans_b, A, B, out = map(ops.pop, ("trans_a", "trans_b", "A", "B", "out"))
     accumulate, strassen = ops.pop("accumulate", False), ops.pop("strassen", False)
-    if is_list_batch(A, B):
-        products = check_list(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
-        if not products:
-            raise ValueError("A and B are empty lists, so there is no product to explain")
-        product = max(products, key=lambda each: each.a.size * len(each.b))
-    else:
-        product = check_product(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
-    recipe = _recipe(product, ops, dtype, accumulate)
+    products = check_products(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
+    if not products:
+        raise ValueError("A and B are empty lists, so there is no product to explain")
+    product = max(products, key=lambda each: each.a.size * len(each.b))
+    recipe = recipe_for(product, ops, accumulate)
     if strassen:
         term_dtype(recipe.algebra.fold)
     placeholders = tuple(np.broadcast_to(np.zeros((), t), product.shape) for t in recipe.algebra.dtypes)
@@ -207,31 +204,25 @@ def _conjugation(dtype: np.dtype) -> Op:
     return prepare_op(lambda x: np.conjugate(x), (dtype,))
 
 
-def _recipe(product: Product, ops: dict[str, Any], dtype: Any, accumulate: bool) -> Recipe:
-    trace = gkrm_algebra if "opreduce" in ops else gkmm_algebra
-    algebra = check_types(product, trace, ops, dtype, accumulate)
+def recipe_for(product: Product, ops: dict[str, Any], accumulate: bool) -> Recipe:
     return Recipe(
-        *with_shortcut(algebra),
+        *with_shortcut(check_types(product, ops, accumulate)),
         _conjugation(native(product.a.dtype)) if product.conjugate_a else None,
         _conjugation(native(product.b.dtype)) if product.conjugate_b else None,
         accumulate,
     )
 
 
+def _recipe(product: Product, ops: dict[str, Any], dtype: Any, accumulate: bool) -> Recipe:
+    return recipe_for(product, ops | {"dtype": dtype}, accumulate)
+
+
 def _run(
-    trans_a: str,
-    trans_b: str,
-    A: Any,
-    B: Any,
-    out: Any,
-    ops: dict[str, Any],
-    dtype: Any,
-    accumulate: bool,
-    method: Method | None,
+    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, method: Method | None
 ) -> Any:
     reduces = "opreduce" in ops
     if is_list_batch(A, B):
-        products = check_list(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
-        return evaluate_list(products, lambda each: _recipe(each, ops, dtype, accumulate), method)
+        products = check_products(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
+        return evaluate_list(products, lambda each: recipe_for(each, ops, accumulate), method)
     product = check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
-    return evaluate(product, _recipe(product, ops, dtype, accumulate), method)
+    return evaluate(product, recipe_for(product, ops, accumulate), method)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hmlp.products.arguments import check_list, check_product, is_list_batch, returned
+from hmlp.products.arguments import check_products, is_list_batch, returned
 from hmlp.products.strassen import term_dtype
 from hmlp.reference.loops import Evaluation
 
@@ -40,8 +40,8 @@ def gkmm_ref(
     >>> gkmm_ref(opN, opN, [[1, 5]], [[7], [2]], op1=min, op2=add)
     array([[7]])
     """
-    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
-    return _run(trans_a, trans_b, A, B, out, ops, dtype, accumulate, strassen)
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
+    return _run(trans_a, trans_b, A, B, out, ops, accumulate, strassen)
 
 
 def gkrm_ref(
@@ -70,30 +70,18 @@ def gkrm_ref(
     >>> gkrm_ref(opN, opN, [[1, 5]], [[7, 0], [2, 1]], opreduce=max)
     array([17])
     """
-    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
+    ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
     ops["opreduce"], ops["init_c"] = opreduce, init_c
-    return _run(trans_a, trans_b, A, B, out, ops, dtype, False, False)
+    return _run(trans_a, trans_b, A, B, out, ops, False, False)
 
 
 def _run(
-    trans_a: str,
-    trans_b: str,
-    A: Any,
-    B: Any,
-    out: Any,
-    ops: dict[str, Any],
-    dtype: Any,
-    accumulate: bool,
-    strassen: bool,
+    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, strassen: bool
 ) -> Any:
-    reduces, listed = "opreduce" in ops, is_list_batch(A, B)
-    if listed:
-        products = check_list(trans_a, trans_b, A, B, out, reduces=reduces, device=False)
-    else:
-        products = [check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=False)]
+    products = check_products(trans_a, trans_b, A, B, out, reduces="opreduce" in ops, device=False)
     with np.errstate(all="ignore"):
         # Everything is read before anything is written, since `out` may overlap it.
-        evaluated = [Evaluation(each, ops, dtype, accumulate, q).run() for q, each in enumerate(products)]
+        evaluated = [Evaluation(each, ops, accumulate, q).run() for q, each in enumerate(products)]
     if strassen:
         for algebra, _ in evaluated:
             term_dtype(algebra.fold)
@@ -102,4 +90,4 @@ def _run(
         for target, result in zip(product.outs or (), results, strict=False):
             target[...] = result
         finished.append(returned(product, results, algebra.is_tuple))
-    return finished if listed else finished[0]
+    return finished if is_list_batch(A, B) else finished[0]

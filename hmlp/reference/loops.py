@@ -15,7 +15,8 @@ import numpy as np
 
 from hmlp.gate.arrays import native
 from hmlp.gate.outputs import allocate
-from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
+from hmlp.ops.algebra import gkmm_algebra
+from hmlp.ops.fingerprint import held_cautions
 from hmlp.ops.graph import Algebra
 from hmlp.ops.trace import arity
 from hmlp.products.arguments import Product, check_types
@@ -39,11 +40,10 @@ class _State(NamedTuple):
 
 
 class Evaluation:
-    """One product, by its definition. `ops` has the ops, the initial values and `acc_dtype`."""
+    """One product, by its definition. `ops` has the ops, the initial values and the dtypes."""
 
-    def __init__(self, product: Product, ops: dict[str, Any], dtype: Any, accumulate: bool, first_batch: int) -> None:
-        self._product, self._ops, self._dtype, self._accumulate = product, ops, dtype, accumulate
-        self._first_batch = first_batch
+    def __init__(self, product: Product, ops: dict[str, Any], accumulate: bool, first_batch: int) -> None:
+        self._product, self._ops, self._accumulate, self._first_batch = product, ops, accumulate, first_batch
         # For each op, one result of each type that it has given.
         self._seen: dict[str, dict[Any, Any]] = {name: {} for name in _COUNTS if ops.get(name) is not None}
 
@@ -54,9 +54,9 @@ class Evaluation:
             if replaced and not any(self._seen.values()):
                 self._survey(complaint)
             ops = self._ops | {name: _constant(list(self._seen[name].values())) for name in replaced}
-            trace = gkrm_algebra if "opreduce" in ops else gkmm_algebra
             try:
-                algebra = check_types(self._product, trace, ops | {"types_only": True}, self._dtype, self._accumulate)
+                with held_cautions():  # They are about tracing, and these loops call the ops for each element.
+                    algebra = check_types(self._product, ops, self._accumulate)
             except Exception as error:
                 complaint = complaint or error
                 continue
@@ -91,7 +91,7 @@ class Evaluation:
         results = tuple(allocate(product.shape, dtype) for dtype in algebra.dtypes)
         v = _state(algebra.fold.init, self._v_is_tuple(algebra, ops), ops["acc_dtype"] is not None)
         c = _State(None) if algebra.reduce is None else _state(algebra.reduce.init, algebra.is_tuple, False)
-        is_forced = self._dtype is not None or product.out is not None
+        is_forced = ops["dtype"] is not None or product.out is not None
         for position, value in enumerate(self._values(product.a, product.b, v, c)):
             for result, scalar in zip(results, _members(_cast(value, algebra.dtypes, is_forced)), strict=True):
                 result.flat[position] = scalar
@@ -104,7 +104,8 @@ class Evaluation:
         if self._accumulate or ops["init_v"] is not None:
             return isinstance(self._product.out if self._accumulate else ops["init_v"], tuple)
         a, b = native(self._product.a.dtype), native(self._product.b.dtype)
-        return gkmm_algebra(a, b, op1=ops["op1"], op2=ops["op2"], acc_dtype=ops["acc_dtype"], types_only=True).is_tuple
+        with held_cautions():
+            return gkmm_algebra(a, b, op1=ops["op1"], op2=ops["op2"], acc_dtype=ops["acc_dtype"]).is_tuple
 
     def _values(self, a: np.ndarray, b: np.ndarray, v: _State, c: _State) -> list[Any]:
         """The elements of the result, in C order."""

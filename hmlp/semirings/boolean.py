@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import cache
 from typing import Any
@@ -13,8 +14,7 @@ from hmlp.gate.overlap import distinct
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Algebra
 from hmlp.problem.problem import Operand, Problem
-from hmlp.products.arguments import Product
-from hmlp.products.evaluate import Method, Recipe
+from hmlp.products.evaluate import Recipe
 from hmlp.run import run
 from hmlp.semirings.common import Types, winner_ops
 
@@ -34,33 +34,29 @@ def recipe(types: Types) -> Recipe:
     return Recipe(gkmm_algebra(kind, kind, dtype=dtype, **ops), None, truth_a, truth_b)
 
 
-def runner(product: Product) -> Method | None:
-    return _run if _worth_words(product.a, product.b) else None
-
-
 @cache
 def _any_common_bit(kind: Any, dtype: np.dtype | None) -> Algebra:
     return gkmm_algebra(kind, kind, op1=operator.or_, op2=operator.and_, opkernel=lambda v: v != 0, dtype=dtype)
 
 
-def _worth_words(a: Array, b: Array) -> bool:
+def worth_words(a: Array, b: Array) -> bool:
     return min(*a.shape[-2:], b.shape[-2]) >= _WORDS_WIDTH and a.size * b.shape[-2] >= _WORDS_TERMS
 
 
-def _run(problem: Problem) -> None:
+def by_words(problem: Problem) -> None:
     (a,), (b,), algebra = problem.a.arrays, problem.b.arrays, problem.algebra
-    if algebra.is_tuple or not _worth_words(a, b):
+    if algebra.is_tuple:
         return run(problem)
     algebra = _any_common_bit(np.int32, algebra.dtypes[0])
     run(Problem(algebra, Operand((_words(a),)), Operand((_words(b),)), problem.sink))
 
 
 def _words(x: Array) -> Array:
-    """Cuts the depth into 8 runs and gives each a bit of every byte, which suits any layout."""
-    count, rows = -(-x.shape[-1] // 32), distinct(x, x.ndim - 1)
+    """Cuts the depth into 8 pieces and gives each a bit of every byte, which suits any layout."""
+    count, rows = math.ceil(x.shape[-1] / 32), distinct(x, x.ndim - 1)
     octets = np.zeros_like(rows, np.uint8, shape=(*rows.shape[:-1], 4 * count))
     for first in range(0, x.shape[-1], 4 * count):
-        run = rows[..., first : first + 4 * count].astype(bool)
+        piece = rows[..., first : first + 4 * count].astype(bool)
         octets += octets
-        octets[..., : run.shape[-1]] |= run
+        octets[..., : piece.shape[-1]] |= piece
     return np.broadcast_to(octets.copy(order="C").view(np.int32), (*x.shape[:-1], count))

@@ -21,8 +21,7 @@ from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Op
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
-from hmlp.products.arguments import Product
-from hmlp.products.evaluate import Method, Recipe
+from hmlp.products.evaluate import Recipe
 from hmlp.run import run, unaliased
 from hmlp.semirings.common import Types
 
@@ -60,18 +59,11 @@ def recipe(types: Types) -> Recipe:
     return Recipe(algebra, None, cast_a, cast_b)
 
 
-def runner(product: Product) -> Method | None:
-    return _run if _worth_shifting(product.a, product.b) else None
-
-
-def _worth_shifting(a: Array, b: Array) -> bool:
+def worth_shifting(a: Array, b: Array) -> bool:
     return min(a.shape[-2], b.shape[-2]) >= _SHIFT_WIDTH and a.size * b.shape[-2] >= 4 * _CALL_TERMS
 
 
-def _run(exact: Problem) -> None:
-    (a,), (b,) = exact.a.arrays, exact.b.arrays
-    if not _worth_shifting(a, b):
-        return run(exact)
+def by_shifting(exact: Problem) -> None:
     exact = unaliased(exact)
     run(_shifted(exact))
     _redo_marked(exact)
@@ -118,11 +110,8 @@ def _redo_marked(exact: Problem) -> None:
     with tracking(int(marked_rows.sum()) * math.prod(b.shape[-2:])):  # As if whole rows were marked.
         for _, *member in members:
             rows, a_rows, b_rows, result = (x[tuple(member)] for x in (marked_rows, a, b, out))
-            left, right, marked = (
-                Operand((a_rows,), exact.a.prepare),
-                Operand((b_rows,), exact.b.prepare),
-                rows.nonzero()[0],
-            )
+            left, right = Operand((a_rows,), exact.a.prepare), Operand((b_rows,), exact.b.prepare)
+            marked = np.flatnonzero(rows)
             for first in range(0, len(marked), _BAND):
                 band = marked[first : first + _BAND]
                 columns = np.flatnonzero(np.isnan(result[band]).any(axis=0))

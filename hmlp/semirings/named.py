@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.gate.arrays import as_array, native
+from hmlp.gate.arrays import Array, as_array, native
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
-from hmlp.products.arguments import Product, cast_for_out, check_list, check_product, is_list_batch, opN
+from hmlp.products.arguments import Product, cast_for_out, check_products, is_list_batch, opN
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list
 from hmlp.run import run
 from hmlp.semirings import boolean, logspace, tropical
@@ -31,8 +31,8 @@ class Semiring(NamedTuple):
     recipe: Callable[[Types], Recipe]
     selects: bool = True  # Whether one term wins, so that there is an arg.
     ordered: bool = True  # Whether it needs real numbers.
-    # Gives what runs a large product faster, by looking at its operands first; None for a small one.
-    runner: Callable[[Product], Method | None] | None = None
+    # Whether operands are large enough to repay a look at them, and the method that takes one.
+    quicker: tuple[Callable[[Array, Array], bool], Method] | None = None
 
 
 def _plus_times(types: Types) -> Recipe:
@@ -41,8 +41,8 @@ def _plus_times(types: Types) -> Recipe:
 
 
 def _selecting(op1: Any, op2: Any) -> Semiring:
-    runner = partial(tropical.runner, op1) if op2 is np.add else None
-    return Semiring(partial(tropical.recipe, op1, op2), runner=runner)
+    quicker = (tropical.worth_scanning, partial(tropical.by_plain_add, op1)) if op2 is np.add else None
+    return Semiring(partial(tropical.recipe, op1, op2), quicker=quicker)
 
 
 SEMIRINGS = {
@@ -52,8 +52,8 @@ SEMIRINGS = {
     "max_times": _selecting(np.maximum, np.multiply),
     "min_max": _selecting(np.minimum, np.maximum),
     "max_min": _selecting(np.maximum, np.minimum),
-    "or_and": Semiring(boolean.recipe, ordered=False, runner=boolean.runner),
-    "log": Semiring(logspace.recipe, selects=False, runner=logspace.runner),
+    "or_and": Semiring(boolean.recipe, ordered=False, quicker=(boolean.worth_words, boolean.by_words)),
+    "log": Semiring(logspace.recipe, selects=False, quicker=(logspace.worth_shifting, logspace.by_shifting)),
 }
 
 
@@ -101,21 +101,28 @@ def matmul(
         raise ValueError(
             f"semiring must be one of {', '.join(SEMIRINGS)}, not {semiring!r}; gkmm takes your own functions"
         )
-    _, selects, _, runner = SEMIRINGS[semiring]
-    if return_arg and not selects:
+    if return_arg and not SEMIRINGS[semiring].selects:
         choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
         raise ValueError(f"return_arg needs a semiring in which one term wins ({choices}), not {semiring!r}")
     if type(A) is type(B) is np.ndarray and A.ndim == B.ndim == 2 and out is None and not return_arg:
         (m, k), (depth, n) = A.shape, B.shape
         if k == depth and m * n * (k + 1) <= _TINY_TERMS:
             return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
+    products = check_products(opN, opN, A, B, out, reduces=False, device=True)
+    recipe_for, method = partial(_recipe_for, semiring, return_arg, *_extremes(products)), _method(semiring, products)
     if is_list_batch(A, B):
-        products = check_list(opN, opN, A, B, out, reduces=False, device=True)  # type: ignore[arg-type]
-        method = next(filter(None, map(runner, products)), None) if runner else None
-        return evaluate_list(products, partial(_recipe_for, semiring, return_arg, *_extremes(products)), method)
-    product = check_product(opN, opN, A, B, out, reduces=False, device=True)
-    recipe = _recipe_for(semiring, return_arg, *_extremes([product]), product)
-    return evaluate(product, recipe, runner(product) if runner else None)
+        return evaluate_list(products, recipe_for, method)
+    return evaluate(products[0], recipe_for(products[0]), method)
+
+
+def _method(semiring: str, products: list[Product]) -> Method | None:
+    """None if no product is worth the semiring's quicker method, so that they can run side by side."""
+    if (quicker := SEMIRINGS[semiring].quicker) is None:
+        return None
+    is_worth, method = quicker
+    if not any(is_worth(product.a, product.b) for product in products):
+        return None
+    return lambda problem: method(problem) if is_worth(*problem.a.arrays, *problem.b.arrays) else run(problem)
 
 
 def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:

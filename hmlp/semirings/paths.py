@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import math
 from functools import cache
 from operator import add
 from typing import Any
@@ -13,6 +13,7 @@ from hmlp.gate.arrays import as_array, is_sparse
 from hmlp.gate.outputs import allocate, check_room
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra
+from hmlp.ops.errors import warn
 from hmlp.ops.graph import Algebra
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
@@ -79,11 +80,11 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
         check_room(2 * distances.nbytes + 4 * distances.size, _HINT)
     _read_edges(W, directed, distances)
     if _looks_zero_filled(W):
-        warnings.warn(
+        warn(
             "W has zeros off its diagonal and no inf, so every pair of vertices is joined and each 0 is an edge of "
             "length 0. If 0 means no edge, pass np.where(W == 0, np.inf, W) or a SciPy sparse array. If the zeros "
             "are edges, put inf on the diagonal to say so.",
-            stacklevel=2,
+            UserWarning,
         )
     edges = distances.copy() if return_predecessors else None
     with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
@@ -179,7 +180,7 @@ def _min_plus(dtype: np.dtype, rounds_up: bool) -> Algebra:
 
 
 def _relax(D: np.ndarray, first: np.ndarray, second: np.ndarray, min_plus: Algebra) -> None:
-    """D = min(D, first ⊗ second), where D overlaps neither."""
+    """D = min(D, first ⊗ second)."""
     run(Problem(min_plus, Operand((first,)), Operand((second.T,)), Store((D,)), (D,)))
 
 
@@ -190,16 +191,14 @@ def _close(D: np.ndarray, blocks: tuple[int, ...], min_plus: Algebra) -> None:
         return _close_by_squaring(D, min_plus)
     if n <= blocks[0]:
         return _close(D, blocks[1:], min_plus)
-    count = -(-n // blocks[0])
+    count = math.ceil(n / blocks[0])
     for block in range(count):
         low, high = block * n // count, (block + 1) * n // count
         pivots = slice(low, high)
         # Paths between the pivots; then from them to everywhere; then from everywhere else through them.
         _close(D[pivots, pivots], blocks[1:], min_plus)
-        rows = D[pivots].copy()
-        _relax(D[pivots], rows[:, pivots], rows, min_plus)
-        for others in (D[:low], D[high:]):
-            _relax(others, others[:, pivots].copy(), D[pivots], min_plus)
+        for rows in (D[pivots], D[:low], D[high:]):
+            _relax(rows, rows[:, pivots], D[pivots], min_plus)
 
 
 def _close_by_squaring(D: np.ndarray, min_plus: Algebra) -> None:

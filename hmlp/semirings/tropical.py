@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,7 @@ from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.ops.shortcuts import cheap_terms, with_shortcut
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
-from hmlp.products.arguments import Product
-from hmlp.products.evaluate import Method, Recipe
+from hmlp.products.evaluate import Recipe
 from hmlp.run import run
 from hmlp.semirings.common import Function, Types, winner_ops
 
@@ -60,13 +59,6 @@ def recipe(op1: Function, op2: Function, types: Types) -> Recipe:
     return Recipe(algebra(_saturating_add(identity)), Shortcut(algebra(op2).fold.step, hazard), prepare_a, prepare_b)
 
 
-def runner(op1: Function, product: Product) -> Method | None:
-    """For `op1` over add. A large integer graph with missing edges need not pay for saturation."""
-    if product.a.dtype.kind in "iu" and _worth_scanning(product.a, product.b):
-        return partial(_run_bounded, op1)
-    return None
-
-
 def _identity(op1: Function, dtype: np.dtype) -> Any:
     least = op1 is np.minimum
     if dtype.kind in "iu":
@@ -98,16 +90,17 @@ def _saturating_add(infinity: Any) -> Function:
     return add
 
 
-def _worth_scanning(a: Array, b: Array) -> bool:
-    return min(a.shape[-2], b.shape[-2]) >= _SCAN_WIDTH and a.size * b.shape[-2] >= _SCAN_TERMS
+def worth_scanning(a: Array, b: Array) -> bool:
+    """A large integer graph with missing edges need not pay for saturation."""
+    return a.dtype.kind in "iu" and min(a.shape[-2], b.shape[-2]) >= _SCAN_WIDTH and a.size * b.shape[-2] >= _SCAN_TERMS
 
 
-def _run_bounded(op1: Function, problem: Problem) -> None:
+def by_plain_add(op1: Function, problem: Problem) -> None:
     """Runs the exact problem, or one with a plain add if the finite elements leave room for that."""
     (a,), (b,), exact = problem.a.arrays, problem.b.arrays, problem.algebra
     lane = native(a.dtype)
-    signed_enough = lane.kind == "i" or (lane.kind == "u" and op1 is np.minimum)
-    if signed_enough and lane == native(b.dtype) and _worth_scanning(a, b):
+    signed_enough = lane.kind == "i" or op1 is np.minimum
+    if signed_enough and lane == native(b.dtype):
         index = exact.fold.init[1].dtype if exact.is_tuple else None
         scan, clamp, algebra = _bounded(op1, lane, index, exact.dtypes)
         if not _finds(scan, a) and not _finds(scan, b):

@@ -234,7 +234,7 @@ def test_what_numba_refuses_is_a_type_error_but_still_has_types():
     with pytest.raises(TypeError, match="op2 cannot be vectorised.*Numba cannot compile it"):
         gkmm_algebra("f4", "f4", op2=op)
     assert hmlp.gkmm_ref("N", "N", *[np.full((1, 1), 3, "f4")] * 2, op2=op).dtype == np.float32
-    assert gkmm_algebra("i8", "i8", op2=gcd, op1=operator.add, types_only=True).dtypes == (np.int64,)
+    assert hmlp.gkmm_ref("N", "N", [[4]], [[6]], op2=gcd).dtype == np.int64  # And it does not warn.
 
 
 @pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import hmlp
 from hmlp import gkmm_ref, gkrm_ref
-from hmlp.reference import loops
+from hmlp.products import arguments
 from hmlp.reference.calls import Redirect, with_redirected_calls
 
 X = np.array([-1, 0, 0.5, 3], np.float32)
@@ -134,7 +134,7 @@ OPS = {
 @pytest.mark.parametrize("name", OPS)
 def test_a_fault_of_the_tracer_changes_nothing(monkeypatch, name, fault, k):
     A, options = np.arange(2 * k).reshape(2, k), OPS | {"init_v": 1, "init_c": 0}
-    want, honest = gkrm_ref("N", "T", A, A, **options), loops.gkrm_algebra
+    want, honest = gkrm_ref("N", "T", A, A, **options), arguments.gkrm_algebra
 
     def faulty(*dtypes, **ops):
         if ops[name] is not OPS[name]:
@@ -143,7 +143,7 @@ def test_a_fault_of_the_tracer_changes_nothing(monkeypatch, name, fault, k):
             raise NameError
         return honest(*dtypes, **ops | {name: lambda *args: args[0]})
 
-    monkeypatch.setattr(loops, "gkrm_algebra", faulty)
+    monkeypatch.setattr(arguments, "gkrm_algebra", faulty)
     assert_array_equal(gkrm_ref("N", "T", A, A, **options), want, strict=True)
 
 

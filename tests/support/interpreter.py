@@ -100,7 +100,7 @@ def check_op2(op, a_dtype, b_dtype, *, typed=True, values=edges, indices=(0, 1, 
     """op(a, b) or op(a, b, p), traced, does what it does in Python. `typed` if all paths give one type."""
     count, python = max(arity(op, "op2"), 2), meaning(op)
     forms = [kinds.form([kinds.of_dtype(dtype, "dtype")]) for dtype in (a_dtype, b_dtype)]
-    term = outcome(lambda: (_term(op, (("a", forms[0]), ("b", forms[1]), ("p", INDEX))[:count], None, False),))
+    term = outcome(lambda: (_term(op, (("a", forms[0]), ("b", forms[1]), ("p", INDEX))[:count], None),))
     with np.errstate(all="ignore"):
         for a, b, p in itertools.product(values(a_dtype), values(b_dtype), indices[: 1 if count == 2 else None]):
             expected, context = outcome(python, *(a, b, p)[:count]), (op, a, b, p)

@@ -57,18 +57,9 @@ def is_constant(value: Any) -> bool:
     """Whether Numba may have the value itself."""
     if value is None or isinstance(value, str | type | ModuleType | np.dtype | np.ufunc):
         return True
-    own = isinstance(value, MethodType | functools.partial) or not code.in_library(type(value))
-    return (
-        callable(value) and not (own or is_array(value)) and (type(value) is not FunctionType or code.in_library(value))
-    )
-
-
-def cell(function: FunctionType, name: str) -> Any:
-    return code.captured(function)["cell", name]
-
-
-def default(function: FunctionType, name: str) -> Any:
-    return code.captured(function)["default", name]
+    if not callable(value) or isinstance(value, MethodType | functools.partial) or is_array(value):
+        return False
+    return code.in_library(value if type(value) is FunctionType else type(value))
 
 
 class Captures:

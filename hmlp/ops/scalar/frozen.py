@@ -10,51 +10,18 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 from hmlp.gate.host import by_position
 from hmlp.ops import code
-from hmlp.ops.graph import Native, Op
 from hmlp.ops.limits import MAX_TUPLE
-from hmlp.ops.scalar import route
-from hmlp.ops.scalar.captures import Captures, as_data, cell, is_constant
-from hmlp.ops.trace import Arguments
+from hmlp.ops.scalar.captures import Captures, as_data, is_constant
 
 # Compiled code does not read what only a `raise` statement uses, as in `raise Error(self.limits.upper)`.
 # Such values are found by the names in the code, and kept to this depth.
 _MESSAGE_DEPTH = 3
-
-
-class Source(NamedTuple):
-    """What a `Native` is compiled from."""
-
-    op: Any
-    name: str
-    arguments: Arguments
-
-
-def sources(op: Op) -> dict[tuple[int, int], Source]:
-    """The source of each `Native`, by its position in `op.values` and that of its error in `op.errors`."""
-    found = {}
-    for error_at, error in enumerate(op.errors):
-        if isinstance(error, functools.partial) and error.func is route._failure:
-            original, name, arguments, memory = error.args
-            for at, value in enumerate(op.values):
-                if isinstance(value, Native) and value.context == memory.ctypes.data:
-                    frozen = _Freezer(value.owner[0].captures, original).root
-                    found[at, error_at] = Source(frozen, name, arguments)
-    return found
-
-
-def recompiled(op: Op, found: Mapping[tuple[int, int], Source]) -> Op:
-    """The op with this process's code in the places that `sources` gave."""
-    values, errors = list(op.values), list(op.errors)
-    for (at, error_at), source in found.items():
-        compiled = route.untraced(*source, None, "it cannot be traced", False).op
-        (values[at],), (errors[error_at],) = compiled.values, compiled.errors
-    return Op(op.graph, tuple(values), tuple(errors))
 
 
 class _Record:
@@ -70,20 +37,13 @@ class _Record:
         return self.__members__["__call__"](*args, **keywords)
 
 
-class _ArrayRecord(_Record):
-    """Of another library's array that the op indexes."""
-
-    __held__: Any
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return self.__held__
-
-
 class _NamedTuple(tuple):
     """Takes its fields as attributes."""
 
 
-class _Freezer:
+class Freezer:
+    """`root` is the frozen op."""
+
     def __init__(self, captures: Captures, op: Any) -> None:
         values = captures.current(op)
         if values is None:
@@ -111,11 +71,8 @@ class _Freezer:
         if type(value) is FunctionType:
             return self._function(value, depth)
         frozen = functools.partial(self._frozen, depth=depth)
-        if type(value) is MethodType:
-            return self._keep(value, MethodType(frozen(value.__func__), frozen(value.__self__)))
-        if type(value) is functools.partial:
-            keywords = {name: frozen(each) for name, each in value.keywords.items()}
-            return self._keep(value, functools.partial(frozen(value.func), *map(frozen, value.args), **keywords))
+        if type(value) in (MethodType, functools.partial):
+            return self._keep(value, code.rebound(value, frozen))
         if type(value) in (tuple, list) and len(value) <= MAX_TUPLE:
             return self._keep(value, type(value)(map(frozen, value)))
         return self._object(value, depth)
@@ -140,28 +97,19 @@ class _Freezer:
         return members
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
-        source, depth = function.__code__, _MESSAGE_DEPTH if id(function) in self._reads else depth
-        cells = {name: CellType() for name in source.co_freevars}
-        copy = self._keep(function, FunctionType(source, {}, None, None, tuple(cells.values())))
+        depth = _MESSAGE_DEPTH if id(function) in self._reads else depth
+        copy = self._keep(function, code.blank_copy(function, {}))
         copy.__module__ = "__main__"  # So cloudpickle sends it by value.
-        copy.__globals__.update(self._members(function, code.global_value, code.facts(source).globals, depth))
-        for name, member in self._members(function, cell, cells, depth).items():
-            cells[name].cell_contents = member
+        code.fill(copy, self._members(function, code.lookup, code.captured(function), depth))
         for name, member in self._members(function, getattr, (), depth).items():
             setattr(copy, name, member)
-        copy.__defaults__ = tuple(self._frozen(each, depth) for each in function.__defaults__ or ())
-        copy.__kwdefaults__ = {
-            name: self._frozen(each, depth) for name, each in (function.__kwdefaults__ or {}).items()
-        }
         return copy
 
     def _object(self, value: Any, depth: int) -> Any:
         if isinstance(value, tuple | list) and len(value) <= MAX_TUPLE:
             copy = self._keep(value, _NamedTuple(self._frozen(each, depth) for each in value))
         else:
-            arrays = self._members(value, by_position, (), depth)
-            copy = self._keep(value, _ArrayRecord() if arrays else _Record())
-            copy.__held__ = next(iter(arrays.values()), None)
+            copy = self._keep(value, _Record())
             copy.__items__ = self._members(value, operator.getitem, (), depth)
         copy.__members__ = self._members(value, getattr, self._attributes, depth)
         vars(copy).update(copy.__members__)

@@ -134,15 +134,15 @@ def _resolve(typing: Any, function: Any, given: Sequence[Any]) -> tuple[Any, Any
     return callee, signature
 
 
-Plan = tuple[Any, Callable[..., Any]]  # The result's type, and `emit(code, *values)`.
+Lowering = tuple[Any, Callable[..., Any]]  # The result's type, and `emit(code, *values)`.
 
 
-def operation(plan: Callable[..., Plan]) -> Any:
-    """An intrinsic from `plan(typing context, *argument types)`."""
+def operation(lower: Callable[..., Lowering]) -> Any:
+    """An intrinsic from `lower(typing context, *argument types)`."""
 
     def typer(typing: Any, args: Any) -> Any:
         try:
-            result, emit = plan(typing, *args)
+            result, emit = lower(typing, *args)
         except TypeError as error:
             raise TypingError(str(error)) from None
 
@@ -154,7 +154,7 @@ def operation(plan: Callable[..., Plan]) -> Any:
     return intrinsic(typer)
 
 
-def _retyped(old: Any, new: Any) -> Plan:
+def _retyped(old: Any, new: Any) -> Lowering:
     def emit(c: Code, value: Any, *unused: Any) -> Any:
         if c.context.enable_nrt:
             c.context.nrt.incref(c.builder, old, value)
@@ -163,7 +163,7 @@ def _retyped(old: Any, new: Any) -> Plan:
     return new, emit
 
 
-def _yielded(typing: Any, value: Any, iterator: Any) -> Plan:
+def _yielded(typing: Any, value: Any, iterator: Any) -> Lowering:
     if isinstance(iterator, types.EnumerateType):
         return _retyped(value, types.Tuple([Weak("int"), value[1]]))
     return _retyped(value, Weak("int") if isinstance(iterator, types.RangeIteratorType) else value)
@@ -174,6 +174,6 @@ weaken = operation(lambda typing, x: _retyped(x, weak_type(x)))
 yielded = operation(_yielded)
 
 
-def foreign(typing: Any, function: Any, given: Sequence[Any]) -> Plan:
+def foreign(typing: Any, function: Any, given: Sequence[Any]) -> Lowering:
     result = _resolve(typing, function, given)[1].return_type
     return result, lambda c, *values: c.call(function, given, values, result)

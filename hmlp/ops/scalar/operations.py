@@ -15,7 +15,7 @@ from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.scalar.internals import cgutils, types
 from hmlp.ops.scalar.numbers import (
     Code,
-    Plan,
+    Lowering,
     Weak,
     foreign,
     kind_of,
@@ -75,11 +75,9 @@ def _power(x: Any, y: Any) -> Any:
         raise ValueError
     result, base, rest = np.uint64(1), np.uint64(x), np.uint64(y)
     while rest:
-        result, base, rest = (
-            result * base if rest & np.uint64(1) else result,
-            base * base,
-            rest >> np.uint64(1),
-        )
+        if rest & np.uint64(1):
+            result *= base
+        base, rest = base * base, rest >> np.uint64(1)
     return result
 
 
@@ -121,7 +119,7 @@ def _integer(c: Code, name: str, member: Any, x: Any, y: Any = None) -> Any:
     return x if name in ("floor", "ceil", "trunc") else None
 
 
-def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
+def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Lowering:
     name, names = ufunc.__name__, tuple(map(kind_of, given))
     if name in _ORDERS and all(kind in RANGE for kind in names):
         return types.boolean, lambda c, x, y: c.builder.icmp_signed(
@@ -142,13 +140,11 @@ def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
     return result, emit
 
 
-def _python(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
+def _python(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Lowering:
     """An operator on Python's own numbers."""
     name = ufunc.__name__
-    if not (name in _ORDERS or name.startswith("bitwise")):
-        members = [Weak("int") if x.kind == "bool" else x for x in given]
-    else:
-        members = list(given)
+    keeps_bools = name in _ORDERS or name.startswith("bitwise")
+    members = [Weak("int") if x.kind == "bool" and not keeps_bools else x for x in given]
     result, compute = _ufunc(typing, ufunc, members)
     exact = {"add": "add", "subtract": "sub", "multiply": "mul", "negative": "neg"}.get(name)
 
@@ -174,23 +170,23 @@ def _python(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Plan:
 
 @functools.cache
 def for_operator(function: Any, ufunc: np.ufunc) -> Any:
-    def plan(typing: Any, *given: Any) -> Plan:
+    def lower(typing: Any, *given: Any) -> Lowering:
         if any(kind_of(x) is None for x in given):
             return foreign(typing, function, given)
         python = function is not ufunc and all(isinstance(x, Weak) for x in given)
         return (_python if python else _ufunc)(typing, ufunc, given)
 
-    return operation(plan)
+    return operation(lower)
 
 
 @functools.cache
 def for_math(function: Any) -> Any:
     name = standins.MATH[function]
 
-    def plan(typing: Any, *given: Any) -> Plan:
+    def lower(typing: Any, *given: Any) -> Lowering:
         ufunc, names = standins.ufunc_named(name), [kind_of(x) for x in given]
         if name == "log" and len(given) == 2:
-            (top, first), (bottom, second) = plan(typing, given[0]), plan(typing, given[1])
+            (top, first), (bottom, second) = lower(typing, given[0]), lower(typing, given[1])
             result, divide = _ufunc(typing, np.divide, (top, bottom))
             result = Weak("float") if isinstance(top, Weak) and isinstance(bottom, Weak) else result
             return result, lambda c, x, y: divide(c, first(c, x), second(c, y))
@@ -208,10 +204,10 @@ def for_math(function: Any) -> Any:
             return Weak("int"), lambda c, x: _cast(result, "int")[1](c, emit(c, x))
         return weak_type(result), lambda c, *values: c.cast(emit(c, *values), result, weak_type(result))
 
-    return operation(plan)
+    return operation(lower)
 
 
-def _cast(old: Any, kind: str) -> Plan:
+def _cast(old: Any, kind: str) -> Lowering:
     source, new = kind_of(old), numba_type(kind)
     if source is None or (COMPUTED[source].kind == "c" and COMPUTED[kind].kind not in "bc"):
         raise TypeError(f"cannot convert {old} to {kind}")
@@ -234,7 +230,7 @@ def for_cast(kind: str) -> Any:
 
 @functools.cache
 def for_extreme(builtin: Any) -> Any:
-    def plan(typing: Any, x: Any, y: Any) -> Plan:
+    def lower(typing: Any, x: Any, y: Any) -> Lowering:
         if kind_of(x) is None or kind_of(y) is None:
             return foreign(typing, builtin, (x, y))
         result = typing.unify_pairs(x, y)
@@ -250,7 +246,7 @@ def for_extreme(builtin: Any) -> Any:
 
         return result, emit
 
-    return operation(plan)
+    return operation(lower)
 
 
 @functools.cache
@@ -260,7 +256,7 @@ def check_introspection(function: Any) -> Any:
     Compiled code has `...` for any captured object, a tuple for a list, and a read-only copy for an array.
     """
 
-    def plan(typing: Any, *given: Any) -> Plan:
+    def lower(typing: Any, *given: Any) -> Lowering:
         stand_ins = [
             isinstance(x, types.EllipsisType | types.BaseTuple) or (isinstance(x, types.Array) and not x.mutable)
             for x in given
@@ -272,7 +268,7 @@ def check_introspection(function: Any) -> Any:
             raise TypeError(f"it calls {function.__name__} on an object, a tuple or a captured array")
         return types.none, lambda c, *values: c.context.get_dummy_value()
 
-    return operation(plan)
+    return operation(lower)
 
 
 INTROSPECTION = (operator.is_, operator.is_not, hasattr, getattr, repr, str)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import operator
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,7 +17,7 @@ from hmlp.gate.host import by_position, is_array
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.limits import MAX_TUPLE
 from hmlp.ops.scalar import numbers, operations, runtime
-from hmlp.ops.scalar.captures import Capture, Captures, Slot, cell, default, is_constant, outline
+from hmlp.ops.scalar.captures import Capture, Captures, Slot, is_constant, outline
 from hmlp.ops.scalar.internals import FunctionPass, TypingError, compiler, ir, ir_utils, register_pass, untyped_passes
 
 
@@ -128,10 +129,10 @@ class _Resolver(_Editor):
         if isinstance(value, ir.Var):
             return self.known.get(value.name)
         if isinstance(value, ir.FreeVar):
-            return self.follow(self.source, cell, value.name)
+            return self.follow(self.source, code.lookup, ("cell", value.name))
         if isinstance(value, ir.Global):  # Numba makes some of its own, under names that mean nothing.
-            own = value.name in code.facts(self.source.value.__code__).globals
-            return self.follow(self.source, code.global_value, value.name) if own else None
+            is_named = value.name in code.facts(self.source.value.__code__).globals
+            return self.follow(self.source, code.lookup, ("global", value.name)) if is_named else None
         if not isinstance(value, ir.Expr) or value.op not in ("getattr", "getitem"):
             return None
         parent = self.known.get(value.value.name)
@@ -173,8 +174,8 @@ class _Resolver(_Editor):
                 raise TypingError(f"it calls an object of type {type(callee.value).__name__}")
         function = callee.value
         if is_constant(function):
-            is_own = function.nout == 1 if isinstance(function, np.ufunc) else function is math.lcm
-            if not is_own and not numbers.is_known(function):
+            has_operation = function.nout == 1 if isinstance(function, np.ufunc) else function is math.lcm
+            if not has_operation and not numbers.is_known(function):
                 raise TypingError(f"it calls {getattr(function, '__name__', function)}")
             target = self.let(ir.Global("captured", function, self.loc))
             keywords = [(name, self.variable(x)) for name, x in options.items()]
@@ -182,9 +183,8 @@ class _Resolver(_Editor):
         bound = {}
         if call.vararg is None and not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
             signature = inspect.signature(function, follow_wrapped=False)
-            defaults = {
-                x: self.follow(callee, default, x) for place, x in code.captured(function) if place == "default"
-            }
+            keys = [key for key in code.captured(function) if key[0] == "default"]
+            defaults = {key[1]: self.follow(callee, code.lookup, key) for key in keys}
             given = defaults | signature.bind(*args, **options).arguments
             for name, x in given.items():
                 capture = x if isinstance(x, Capture) else self.known.get(x.name)
@@ -300,30 +300,20 @@ def _is_numeric(value: Any) -> bool:
     return type(value) in (bool, float, complex) or (type(value) is int and kinds.within((value, value), "int"))
 
 
-@register_pass(mutates_CFG=True, analysis_only=False)
-class _Resolve(FunctionPass):
-    _name = "hmlp_resolve"
+def _pass(name: str, editor: Callable[[Any], _Editor]) -> type:
+    """A pass of Numba's that runs the editor for the compiler's state."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        _Resolver(state.func_ir, *state.pipeline.unit).run()
-        state.typingctx.refresh()  # The pass may have defined intrinsics.
+    def run_pass(self: Any, state: Any) -> bool:
+        editor(state).run()
+        state.typingctx.refresh()  # The editor may have defined intrinsics.
         return True
 
+    members = {"_name": name, "__init__": lambda self: FunctionPass.__init__(self), "run_pass": run_pass}
+    return register_pass(mutates_CFG=True, analysis_only=False)(type(name, (FunctionPass,), members))
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _Retype(FunctionPass):
-    _name = "hmlp_retype"
 
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        _Retyper(state.func_ir).run()
-        state.typingctx.refresh()
-        return True
+_Resolve = _pass("hmlp_resolve", lambda state: _Resolver(state.func_ir, *state.pipeline.unit))
+_Retype = _pass("hmlp_retype", lambda state: _Retyper(state.func_ir))
 
 
 class _Pipeline(compiler.CompilerBase):

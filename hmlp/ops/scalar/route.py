@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numba
@@ -44,19 +43,55 @@ class _Compiled(NamedTuple):
 _cache: collections.deque[_Compiled] = collections.deque(maxlen=CACHED_NATIVES)
 
 
-def untraced(op: Any, name: str, arguments: Arguments, target: Target | None, reason: str, types_only: bool) -> Traced:
-    reason = f"{name} cannot be vectorised because {reason}"
-    try:
-        compiled, values = _compiled(op, arguments)
-    except Exception as error:  # Numba raises errors of many classes.
-        raise TypeError(f"{reason}, and Numba cannot compile it: {_summary(error)}") from error
-    if types_only:
-        return _call(Native(0, 0, None, reason), name, arguments, compiled.form, target, TypeError)
-    memory = np.zeros(runtime.CAPTURES_AT + compiled.captures.size, np.uint8)
-    arrays = compiled.captures.pack(values, memory[runtime.CAPTURES_AT :])
-    native = Native(compiled.entry.address, memory.ctypes.data, (compiled, memory, arrays), reason)
-    error_of = functools.partial(_failure, op, name, arguments, memory)
-    return _call(native, name, arguments, compiled.form, target, error_of)
+class ScalarOp:
+    """An op's compiled code, with the values that the op now captures. `reason` says why it has no graph."""
+
+    def __init__(self, op: Any, name: str, arguments: Arguments, reason: str) -> None:
+        self.op, self.name, self.arguments, self.reason = op, name, arguments, reason
+        try:
+            self.compiled, values = _compiled(op, arguments)
+        except Exception as error:  # Numba raises errors of many classes.
+            raise TypeError(f"{reason}, and Numba cannot compile it: {_summary(error)}") from error
+        self._context = np.zeros(runtime.CAPTURES_AT + self.compiled.captures.size, np.uint8)
+        self._arrays = self.compiled.captures.pack(values, self._context[runtime.CAPTURES_AT :])  # Kept alive.
+
+    def native(self) -> Native:
+        return Native(self.compiled.entry.address, self._context.ctypes.data, self, self.reason)
+
+    def traced(self, target: Target | None) -> Traced:
+        b, form = Builder(), self.compiled.form
+        inputs = [
+            b.emit("input", COMPUTED[kind], (), label)
+            for argument, given in self.arguments
+            for label, (kind, _) in zip(input_names(argument, given), given.types, strict=True)
+        ]
+        dtypes = tuple(COMPUTED[kind] for kind, _ in form.types)
+        status = b.emit("call", np.dtype(np.int32), tuple(inputs), (0, dtypes))
+        members = [b.emit("member", dtype, (status,), at) for at, dtype in enumerate(dtypes)]
+        if target is not None:
+            form = target.of(form, self.name)
+        results = [b.cast(member, COMPUTED[kind]) for member, (kind, _) in zip(members, form.types, strict=True)]
+        graph, _ = b.finish(results, [b.cast(status, kinds.BOOL)])
+        return Traced(Op(graph, (self.native(),), (self._failure,)), form)
+
+    def _failure(self) -> Exception:
+        """What Python raises for the element on which the compiled code failed."""
+        cells, args = iter(self._context[runtime.ARGUMENTS_AT : runtime.CAPTURES_AT].reshape(-1, CELL).copy()), []
+        self._context[:CELL] = 0
+        for _, form in self.arguments:
+            found = [(kind, next(cells).view(COMPUTED[kind])[0]) for kind, _ in form.types]
+            members = [x.item() if kind in WEAK else x for kind, x in found]
+            args.append(tuple(members) if form.is_tuple else members[0])
+        try:
+            with np.errstate(all="ignore"):
+                standins.on_numbers(self.op)(*args)
+        except Exception as error:
+            error.add_note(f"Raised by {self.name}.")
+            return error
+        return OverflowError(
+            f"{self.name} went past a limit of compiled code: a Python integer that does not fit its type, one raised "
+            "to a negative power, an index that JAX would clamp, or too deep a recursion"
+        )
 
 
 def _compiled(op: Any, arguments: Arguments) -> tuple[_Compiled, list[Any]]:
@@ -102,49 +137,5 @@ def _summary(error: Exception) -> str:
     first = next((line for line in lines if line.strip() and not line.startswith("Failed in")), repr(error))
     if "<intrinsic" in first:  # One of the operations refused, and Numba quotes its reason further down.
         first = next((line.partition("TypingError: ")[2] for line in lines if "TypingError: " in line), first)
-    return misuse("read-only" if "setitem" in first and re.search("readonly|Tuple", str(error)) else first) or first
-
-
-def _call(
-    native: Native,
-    name: str,
-    arguments: Arguments,
-    form: Form,
-    target: Target | None,
-    error: Callable[[], Any],
-) -> Traced:
-    b = Builder()
-    inputs = [
-        b.emit("input", COMPUTED[kind], (), label)
-        for argument, given in arguments
-        for label, (kind, _) in zip(input_names(argument, given), given.types, strict=True)
-    ]
-    dtypes = tuple(COMPUTED[kind] for kind, _ in form.types)
-    status = b.emit("call", np.dtype(np.int32), tuple(inputs), (0, dtypes))
-    if target is not None:
-        form = target.of(form, name)
-    results = [
-        b.cast(b.emit("member", dtype, (status,), at), COMPUTED[form.types[at].kind]) for at, dtype in enumerate(dtypes)
-    ]
-    graph, _ = b.finish(results, [b.cast(status, kinds.BOOL)])
-    return Traced(Op(graph, (native,), (error,)), form)
-
-
-def _failure(op: Any, name: str, arguments: Arguments, memory: np.ndarray) -> Exception:
-    """What Python raises for the element on which the compiled op failed."""
-    cells, args = iter(memory[runtime.ARGUMENTS_AT : runtime.CAPTURES_AT].reshape(-1, CELL).copy()), []
-    memory[:CELL] = 0
-    for _, form in arguments:
-        found = [(kind, next(cells).view(COMPUTED[kind])[0]) for kind, _ in form.types]
-        members = [x.item() if kind in WEAK else x for kind, x in found]
-        args.append(tuple(members) if form.is_tuple else members[0])
-    try:
-        with np.errstate(all="ignore"):
-            standins.on_numbers(op)(*args)
-    except Exception as error:
-        error.add_note(f"Raised by {name}.")
-        return error
-    return OverflowError(
-        f"{name} went past a limit of compiled code: a Python integer that does not fit its type, one raised "
-        "to a negative power, an index that JAX would clamp, or too deep a recursion"
-    )
+    writes = "setitem" in first and re.search("readonly|Tuple", str(error))
+    return misuse("read-only" if writes else first) or first

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from hmlp.ops.limits import MAX_STACK, MAX_TUPLE
 from hmlp.ops.scalar.captures import CELL, Slot
 from hmlp.ops.scalar.internals import cgutils, populate_array, types
-from hmlp.ops.scalar.numbers import Code, Plan, numba_type, operation, strong_type
+from hmlp.ops.scalar.numbers import Code, Lowering, numba_type, operation, strong_type
 
 ARGUMENTS_AT = CELL
 CAPTURES_AT = ARGUMENTS_AT + CELL * 2 * (MAX_TUPLE + 2)
@@ -69,7 +69,7 @@ def reader(slot: Slot, offset: int) -> Any:
     return operation(lambda typing: (result, emit))
 
 
-def _check_stack(typing: Any) -> Plan:
+def _check_stack(typing: Any) -> Lowering:
     def emit(c: Code) -> Any:
         b = c.builder
         top, here = _storage(c, "PyThread_tss_get", _POINTER), cgutils.alloca_once(b, _INT64)
