@@ -271,6 +271,7 @@ def asking(question):
     "question",
     [
         "x is y",
+        "math is math",
         "operator.is_not(x, y)",
         "(x, y)[v] is x",
         "w is alias",

@@ -257,10 +257,8 @@ def check_introspection(function: Any) -> Any:
     """
 
     def lower(typing: Any, *given: Any) -> Lowering:
-        stand_ins = [
-            isinstance(x, types.EllipsisType | types.BaseTuple) or (isinstance(x, types.Array) and not x.mutable)
-            for x in given
-        ]
+        opaque = types.EllipsisType | types.BaseTuple | types.Module | types.ExceptionClass
+        stand_ins = [isinstance(x, opaque) or (isinstance(x, types.Array) and not x.mutable) for x in given]
         if function in (operator.is_, operator.is_not):
             if all(stand_ins):
                 raise TypeError("it compares two objects, tuples or captured arrays with `is`")
