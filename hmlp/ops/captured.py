@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,11 @@ from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 def _attribute(plain: Any, indexable: Any, name: str) -> Any:
     """The attribute as the plain array or tuple has it, except that `__getitem__` takes symbols."""
     found = getattr(plain, name)
-    return Mirror({}).proxy(found, lambda key: indexable[key]) if name == "__getitem__" else found
+    if getattr(found, "__self__", None) is not plain:
+        return found
+    method = Mirror({}).proxy(found, (lambda key: indexable[key]) if name == "__getitem__" else found)
+    method.__self__ = indexable  # The op knows the object by its stand-in.
+    return method
 
 
 class HostArray(np.ndarray):
@@ -25,7 +30,15 @@ class HostArray(np.ndarray):
 
     def __getattribute__(self, name: str) -> Any:
         is_telling = name.startswith("__") and not name.startswith("__array")
-        return _attribute(np.asarray(self), self, name) if is_telling else super().__getattribute__(name)
+        if not is_telling:
+            return super().__getattribute__(name)
+        # Two methods are equal only if bound to one array. A strong reference would make a cycle that is never freed.
+        state = super().__getattribute__("__dict__")
+        plain = state["__plain__"]() if "__plain__" in state else None
+        if plain is None:
+            plain = np.asarray(self)
+            state["__plain__"] = weakref.ref(plain)
+        return _attribute(plain, self, name)
 
     def __getitem__(self, key: Any) -> Any:
         r = recorder_of(*key) if type(key) is tuple else recorder_of(key)

@@ -8,6 +8,7 @@ Python's answer.
 from __future__ import annotations
 
 import builtins
+import dis
 import enum
 import functools
 import numbers
@@ -162,7 +163,10 @@ class _Hidden:
         if name == "__class__" or name.startswith("__array"):  # `isinstance` and NumPy need the real ones.
             return getattr(type if isinstance(target, type) and name != "__class__" else target, name)
         if name == "dtype" and (isinstance(target, np.dtype) or (type(target) is type and target in kinds.OF_CLASS)):
-            return np.dtype(target)  # NumPy takes any object with a `dtype` for that dtype.
+            # NumPy's C code takes any object with a `dtype` for that dtype. Python code gets the real attribute.
+            caller = sys._getframe(2)
+            if dis.opname[caller.f_code.co_code[caller.f_lasti]] not in ("LOAD_ATTR", "LOAD_METHOD"):
+                return np.dtype(target)
         if (self, name) in mirror.attributes:
             return mirror.attributes[self, name]
         found = getattr(target, name)

@@ -16,7 +16,7 @@ from hmlp.ops import captured, code, kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import RANGE, WEAK
 from hmlp.ops.limits import MAX_TYPE_FORKS
-from hmlp.ops.mirror import CHANGES_STATE, Mirror
+from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
 from hmlp.ops.recorder import Recorder, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
 
@@ -161,11 +161,14 @@ _CASTS: dict[type, Callable[..., Any]] = {cls: functools.partial(_cast, cls) for
 
 
 def _hasattr(x: Any, name: str) -> bool:
+    x = original(x) if name == "dtype" else x  # The proxy of a dtype or a scalar class has one, for NumPy's sake.
     return hasattr(x.__class__() if recorder_of(x) else x, name)  # A symbol has the methods of every scalar.
 
 
 def _getattr(x: Any, name: str, *default: Any) -> Any:
-    return default[0] if default and not _hasattr(x, name) else getattr(x, name)
+    if default and not _hasattr(x, name):
+        return default[0]
+    return x.dtype if name == "dtype" else getattr(x, name)  # A proxy tells `.dtype` from a call, such as NumPy's.
 
 
 def _compare(r: Recorder, order: Callable[[Any, Any], Any], x: Any, y: Any) -> int:
@@ -224,8 +227,8 @@ def _pow(x: Any, y: Any, modulus: Any = None) -> Any:
 
 
 _STANDINS: dict[int, Any] = {
-    id(original): standin
-    for original, standin in (
+    id(function): standin
+    for function, standin in (
         *[(function, _as_ufunc(function, name)) for function, name in MATH.items()],
         *[(function, _as_complex_ufunc(function, getattr(np, name))) for function, name in CMATH.items()],
         *_CASTS.items(),

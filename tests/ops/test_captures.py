@@ -346,3 +346,18 @@ def test_a_class_is_subscripted_as_in_python(cls, use):
             return -v
 
     assert evaluate(finish(op, np.float64), v0=2) == (op(2),)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda v: v * (ONE.__float__ == ONE.__float__),
+        lambda v: v * (ONE.__getitem__ in (ONE.__getitem__,)),
+        lambda v: v * (ONE.__iter__.__self__ in (ONE,)),
+        lambda v: v * isinstance(np.float64.dtype, np.dtype),
+        lambda v: v * isinstance(getattr(np.float64, "dtype", None), np.dtype),
+        lambda v: v * hasattr(float, "dtype"),
+    ],
+)
+def test_stand_ins_have_pythons_methods_and_dtype_attribute(op):
+    assert evaluate(finish(op, np.float64), v0=2) == (op(2),)
