@@ -18,7 +18,7 @@ from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store, merge_into
 from hmlp.products.arguments import check_product
 from hmlp.products.evaluate import pose
-from hmlp.products.primitives import _recipe
+from hmlp.products.primitives import recipe_for
 from hmlp.products.strassen import by_strassen, term_dtype
 from hmlp.run import run
 
@@ -120,7 +120,7 @@ def _template(trans_a: str, trans_b: str, kinds: Any, ops: dict[str, Any], dtype
     """The problem for operands of one element. Each task puts its own arrays in it."""
     A, B = (np.zeros((1,) * ndim, kind) for kind, ndim in kinds)
     product = check_product(trans_a, trans_b, A, B, None, reduces="opreduce" in ops, device=False)
-    recipe = _recipe(product, ops, dtype, False)
+    recipe = recipe_for(product, ops | {"dtype": dtype}, False)
     if strassen:
         term_dtype(recipe.algebra.fold)
     return pose(product, recipe, tuple(np.zeros(product.shape, kind) for kind in recipe.algebra.dtypes))

@@ -213,10 +213,6 @@ def recipe_for(product: Product, ops: dict[str, Any], accumulate: bool) -> Recip
     )
 
 
-def _recipe(product: Product, ops: dict[str, Any], dtype: Any, accumulate: bool) -> Recipe:
-    return recipe_for(product, ops | {"dtype": dtype}, accumulate)
-
-
 def _run(
     trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, method: Method | None
 ) -> Any:

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hmlp
-from hmlp import add, cuda, gkmm, gkmm_ref, gkrm, gkrm_ref, opN, opT
+from hmlp import add, gkmm, gkmm_ref, gkrm, gkrm_ref, opN, opT
 from hmlp.cuda.tiling import TABLE, Tiling, forced
+from hmlp.run import run
 from hmlp.semirings import SEMIRINGS
 from tests.support import fuzz
 from tests.support.ufuncs import (
@@ -101,7 +102,7 @@ def check_with_host(function, *args, rtol=0.0, atol=0.0, **keywords):
 def test_every_ufunc(dtype):
     x, y = pairs(dtype)
     problem = every_ufunc(sent(x), sent(y), cp.empty)
-    cuda.run(problem)
+    run(problem)
     wrong = {}
     for (name, count, _), out in zip(loops(dtype), problem.sink.out, strict=True):
         args, got = (x, y)[:count], out.get().ravel()
