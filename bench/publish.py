@@ -1,11 +1,9 @@
-"""Writes docs/performance.md and its plots from results: python -m bench.publish cpu.json [gpu.json]."""
+"""Writes docs/performance.md and its plot from results: python -m bench.publish cpu.json gpu.json."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import re
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,48 @@ from bench.__main__ import duration
 DOCS = Path(__file__).parent.parent / "docs"
 Result = dict[str, Any]
 
-HEAD = """# Performance
+# The rows that the page shows, with what a user would call each. Any other row appears only if it is a loss.
+JOBS = {
+    "add/mul float32 n=2000": "Matrix product, float32, n = 2000",
+    "add/mul float64 n=2000": "Matrix product, float64, n = 2000",
+    "min/add float32 n=2000": "Min-plus product, float32, n = 2000",
+    "plus_times int32 n=1000": "Matrix product, int32, n = 1000",
+    "trsm float64 n=2000": "Triangular solve, float64, n = 2000",
+    "shortest_paths float64 n=2000": "All shortest paths, dense, n = 2000",
+    "cdist euclidean 2000² d=200": "Euclidean `cdist`, 2000², d = 200",
+    "cdist cityblock 2000² d=200": "Cityblock `cdist`, 2000², d = 200",
+    "knn 5000×50000 d=8": "10 nearest of 50,000, 5000 queries, d = 8",
+    "knn 5000×50000 d=256": "10 nearest of 50,000, 5000 queries, d = 256",
+    "rbf kernel_sum float32 10,000² d=3": "Gaussian sum, float32, 10,000², d = 3",
+    "rbf kernel_sum float64 10,000² d=32": "Gaussian sum, float64, 10,000², d = 32",
+    "kernel_logsumexp float32 10,000² d=3": "Gaussian log-sum, float32, 10,000², d = 3",
+    "KernelRidge rbf n=10,000 d=8": "`KernelRidge`, 10,000 samples, d = 8",
+    "add/mul float32 n=8192": "GPU: matrix product, float32, n = 8192",
+    "cityblock cdist 8192² d=256": "GPU: cityblock `cdist`, 8192², d = 256",
+}
+LOSS = 0.8  # A ratio below this is a loss beyond the noise.
+COSTS = {
+    "import and first result, ever": "The first call ever, which compiles the loop nest",
+    "import and first result, later, beyond Numba's own": "Import and first call in a later process, beyond Numba's",
+    "first call of a new op": "The first call of a new op",
+    "kernel_sum memory 200,000² d=3": "Memory of a kernel sum over 200,000² pairs, beyond its arrays",
+}
 
-`bench/` measures every figure here, and writes this page and its plots:
+INTRODUCTION = """# Performance
+
+Each job is timed beside the best tool that we know for it. A ratio is hmlp's rate over that tool's, so more is better.
+
+![hmlp's rate over the alternative's, for each job below](speedups.svg)
+"""
+METHOD = """
+## Method
+
+In each row hmlp and the other tool take turns in one process, on the same threads, with a pause in which idle threads
+stop spinning, and their results are compared. A time is the least of three turns, but a tool that takes seconds
+runs once. The CPU is a shared virtual machine, on which a ratio moves by about a tenth between runs.
+
+`bench/` has many more rows. It prints each beside its aim and, where it is known, the measured limit of its
+instructions. It also writes this page:
 
 ```sh
 .venv/bin/pip install -e '.[bench]'
@@ -26,79 +63,45 @@ HEAD = """# Performance
 .venv/bin/python -m bench gpu --json gpu.json      # on a machine with CuPy and PyTorch
 .venv/bin/python -m bench.publish cpu.json gpu.json
 ```
-
-In each row hmlp and its peers take turns in one process, on the same threads, with a pause in which idle threads
-stop spinning, and their results are compared. A time is the least of three turns, but a peer that takes seconds
-runs once. A ratio is our rate over the other's, so more is better. A *limit* is the measured rate of the row's
-inner instructions alone, in registers. The CPU is a shared virtual machine, on which a ratio moves by about a tenth
-between runs.
-
-![add/mul against OpenBLAS](gemm.svg)
-
-![Speed-up over each peer](speedups.svg)
 """
 
 
 def _machine(facts: Result) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    hardware = facts.get("gpu") or (
-        f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads, OpenBLAS's {'/'.join(facts['blas'])} kernels"
-    )
-    return f"{hardware}, {facts['system']}; {versions}."
+    if "gpu" in facts:
+        return f"GPU: {facts['gpu']}, {facts['system']}; {versions}."
+    cpu = f"{facts['cpu']} ({facts['isa']}), {facts['threads']} threads, OpenBLAS's {'/'.join(facts['blas'])} kernels"
+    return f"CPU: {cpu}, {facts['system']}; {versions}."
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def _figure(figure: Result) -> str:
-    text = f"{_number(figure['value'])}{'' if figure['unit'] in '×%' else ' '}{figure['unit']}"
-    text += f" {figure['label']}" if "seconds" in figure or figure["label"].endswith("limit") else ""
-    bound = figure["at_most"] if figure["at_least"] is None else figure["at_least"]
-    return text if figure["met"] is None else f"{text} (aim {bound:g}{'' if figure['met'] else ', **missed**'})"
+def _best_rival(row: Result) -> Result | None:
+    """The figure against the quickest of the other tools that give the same result."""
+    rivals = [figure for figure in row["figures"] if figure.get("is_rival")]
+    return min(rivals, key=lambda figure: figure["value"], default=None)
 
 
-def _table(rows: list[Result]) -> list[str]:
-    lines = ["| Work | Time | Result |", "|---|--:|---|"]
-    for row in rows:
-        time = duration(row["seconds"]) if "seconds" in row else ""
-        lines.append(f"| {row['name']} | {time} | {'; '.join(map(_figure, row['figures']))} |")
+def _table(rows: dict[str, Result]) -> list[str]:
+    lines = ["| Job | hmlp takes | Alternative | Ratio |", "|---|--:|---|--:|"]
+    for job, row in rows.items():
+        rival = row["rival"]
+        lines.append(f"| {job} | {duration(row['seconds'])} | {rival['label']} | {_number(rival['value'])}× |")
     return lines
 
 
-def _rivals(row: Result) -> list[Result]:
-    """The figures against someone else's way to get the same result."""
-    return [figure for figure in row["figures"] if figure.get("is_rival")]
-
-
-def _plot_gemm(rows: list[Result]) -> None:
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    for axis, dtype in zip(axes, ("float32", "float64"), strict=True):
-        chosen = [r for r in rows if r["topic"] == "sizes" and r["name"].startswith(f"add/mul {dtype}")]
-        sizes = [int(re.findall(r"\d+", row["name"])[-1]) for row in chosen]
-        ours = [2e-9 * row["terms"] / row["seconds"] for row in chosen]
-        axis.semilogx(sizes, ours, "o-", label="hmlp")
-        axis.semilogx(sizes, [2e-9 * r["terms"] / r["figures"][0]["seconds"] for r in chosen], "s--", label="OpenBLAS")
-        peak = max(rate / row["figures"][-1]["value"] for rate, row in zip(ours, chosen, strict=True))
-        axis.set(title=dtype, xlabel="m = n = k", ylabel="GFLOP/s, up to the measured peak", ylim=(0, peak))
-        axis.set_xticks(sizes, map(str, sizes))
-        axis.set_xticks([], minor=True)
-    axes[0].legend(loc="lower right")
-    figure.savefig(DOCS / "gemm.svg", metadata={"Date": None})
-
-
-def _plot_speedups(rows: list[Result]) -> None:
-    bars = {
-        f"{row['name']} / {figure['label']}": figure["value"]
-        for row in rows
-        for figure in _rivals(row)
-        if (figure["at_least"] or 0) > 1 and not row["name"].startswith("metric")
-    }
+def _plot(rows: dict[str, Result]) -> None:
+    bars = {f"{job.replace('`', '')} / {row['rival']['label']}": row["rival"]["value"] for job, row in rows.items()}
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "hmlp"}
     figure, axis = plt.subplots(figsize=(10, 0.6 + 0.22 * len(bars)), layout="constrained")
-    axis.bar_label(
-        axis.barh(list(bars), list(bars.values()), log=True), fmt=lambda value: f" {_number(value)}×", fontsize=8
-    )
-    axis.set(xlabel="our rate over the peer's", xlim=(1, 3 * max(bars.values())), ylim=(len(bars), -1))
+    colours = ["tab:red" if ratio < LOSS else "tab:blue" for ratio in bars.values()]
+    drawn = axis.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, color=colours, log=True)
+    axis.bar_label(drawn, [f" {_number(ratio)}× " for ratio in bars.values()], fontsize=8)
+    limits = min(bars.values()) / 3, 3 * max(bars.values())
+    axis.set(xlabel="hmlp's rate over the alternative's", xlim=limits, ylim=(len(bars), -1))
+    axis.axvline(1, color="black", linewidth=0.8)
     axis.tick_params(labelsize=8)
     figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
 
@@ -108,26 +111,22 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, help="as `python -m bench --json` writes them")
     runs = [json.loads(file.read_text()) for file in parser.parse_args().files]
     # A later file's row replaces an earlier one's, so one topic can be measured again.
-    latest = {
-        (row["topic"], row["name"]): row | {"machine": _machine(run["machine"])}
-        for run in runs
-        for row in run["rows"]
-        if "error" not in row
+    rows = {row["name"]: row | {"rival": _best_rival(row)} for run in runs for row in run["rows"] if "error" not in row}
+    jobs = {job: rows[name] for name, job in JOBS.items()}
+    losses = {
+        name: row for name, row in rows.items() if name not in JOBS and row["rival"] and row["rival"]["value"] < LOSS
     }
-    rows = sorted(latest.values(), key=lambda row: [topic for topic, _ in latest].index(row["topic"]))
-    behind = [row | {"figures": lost} for row in rows if (lost := [f for f in _rivals(row) if f["value"] < 0.95])]
-    lines, described = [HEAD, "## Where a peer wins\n", "By more than 5%:\n", *_table(behind)], None
-    for topic, group in groupby(rows, lambda row: row["topic"]):
-        members = list(group)
-        lines.append(f"\n## {topic}\n")
-        if members[0]["machine"] != described:
-            described = members[0]["machine"]
-            lines.append(f"From here on: {described}\n")
-        lines += _table(members)
+    costs = [(cost, *rows[name]["figures"]) for name, cost in COSTS.items()]
+    lines = [
+        *(INTRODUCTION, "## Jobs\n", *_table(jobs)),
+        *("\n## Where another tool wins\n", *_table(losses)),
+        *("\n## Start-up and memory\n", "| What | Cost |", "|---|--:|"),
+        *(f"| {cost} | {_number(figure['value'])} {figure['unit']} |" for cost, figure in costs),
+        METHOD,
+        *(f"- {machine}" for machine in dict.fromkeys(_machine(run["machine"]) for run in runs)),
+    ]
     (DOCS / "performance.md").write_text("\n".join(lines) + "\n")
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "hmlp"}
-    _plot_gemm(rows)
-    _plot_speedups(rows)
+    _plot(jobs | losses)
 
 
 if __name__ == "__main__":

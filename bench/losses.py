@@ -1,0 +1,37 @@
+"""Jobs at which another tool is known to be the better choice."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.spatial import cKDTree, distance
+
+import hmlp
+from bench.distances import K, load_faiss, same_neighbours
+from bench.harness import Peer, Race, Rows, equal
+from hmlp.gkmx.settings import current
+
+
+def low_dimension() -> Race:
+    X = np.random.default_rng(0).random((100_000, 3))
+    tree = Peer("SciPy's cKDTree", lambda: cKDTree(X).query(X, K, workers=current().threads), None, same_neighbours)
+    return Race(lambda: hmlp.knn(X, X, K), [tree])
+
+
+def few_points() -> Race:
+    X = np.random.default_rng(0).random((20, 3))
+    return Race(lambda: hmlp.cdist(X, X), [Peer("SciPy", lambda: distance.cdist(X, X))])
+
+
+def narrow_query() -> Race:
+    faiss, Y = load_faiss(), np.random.default_rng(0).integers(-128, 128, (100_000, 384), np.int8)
+    ours, theirs = hmlp.Neighbors(Y), faiss.IndexScalarQuantizer(384, faiss.ScalarQuantizer.QT_8bit_direct_signed)
+    theirs.add(Y.astype(np.float32))
+    peer = Peer("faiss", lambda: theirs.search(Y[:1].astype(np.float32), K), None, lambda a, b: equal(a[1], b[1]))
+    return Race(lambda: ours.knn(Y[:1], K), [peer])
+
+
+ROWS: Rows = {
+    "knn among 100,000 points in 3-D": low_dimension,
+    "cdist of 20 points in 3-D": few_points,
+    "one int8 query among 100,000×384": narrow_query,
+}
