@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from hmlp.jit.ir import BOOL, I64, U8, Function, Value
+from hmlp.jit.ir import BOOL, I64, U8, Function, Value, Variable
 from hmlp.microkernels.captured import Array, Callee, parameter
 from hmlp.microkernels.lanes import Planes, plane_dtypes
 from hmlp.microkernels.math import arithmetic, complexes, exponentials
 from hmlp.ops.graph import Graph, Node
+from hmlp.ops.loops import bodies
 
 _COSTS = {
     name: instructions
     for instructions, names in {
-        0: "input const param bitcast complex real imag member",
+        0: "input const param index bitcast complex real imag member",
         3: "minimum maximum fmin fmax copysign sign left_shift right_shift",
         6: "divide sqrt floor ceil trunc rint bitwise_count load",
         20: "exp exp2 expm1 hypot",
@@ -31,12 +32,15 @@ _COSTS = {
 
 def cost(graph: Graph) -> int:
     """Roughly how many vector instructions one evaluation takes; scalar calls count in the hundreds."""
-    return sum(
+    costs = [
         complexes.cost(node.op)
-        if node.args and graph.nodes[node.args[-1]].dtype.kind == "c"
+        if node.args and graph.nodes[node.args[-1]].dtype.kind == "c" and node.op != "fold"
         else _COSTS.get(node.op, 1)
         for node in graph.nodes
-    )
+    ]
+    for fold, (body, _) in bodies(graph.nodes).items():
+        costs[fold] = graph.nodes[graph.nodes[fold].args[0]].attr[1] * (1 + sum(costs[n] for n in body))
+    return sum(costs)
 
 
 def cast(x: Planes, dtype: np.dtype) -> Planes:
@@ -87,6 +91,7 @@ class Scope:
         self._checked: set[int] = set()  # The faults that are recorded.
         # Nodes computed from the consecutive input and from scalars: True where the lanes surely count up.
         self._counting: dict[int, bool] = {}
+        self._bodies = bodies(graph.nodes)
         self._arrays: dict[int, Array] = {}
         self._callees: dict[int, Callee] = {}
         for position, node in enumerate(graph.nodes):
@@ -98,7 +103,7 @@ class Scope:
                 self._arrays[position] = Array(values, node.attr, node.dtype, len(node.args) - 1)
             elif node.op == "call":
                 self._callees[position] = Callee(values, node.attr[0], node.attr[1])
-        self._advance(calls=False)
+        self._advance(range(len(graph.nodes)), calls=False)
 
     def given(self, inputs: Mapping[str, Planes], consecutive: str | None = None) -> Scope:
         """A new scope that also knows `inputs`. Emits, here, every node that they make computable.
@@ -106,9 +111,7 @@ class Scope:
         Names that the graph does not use are ignored. `consecutive` names the input, if there is one,
         whose lanes count up by one, so that loads indexed by it need not gather.
         """
-        scope = copy.copy(self)
-        scope._known, scope._members = dict(self._known), dict(self._members)
-        scope._checked, scope._counting = set(self._checked), dict(self._counting)
+        scope = self._copy()
         for position, node in enumerate(self._graph.nodes):
             if node.op == "input" and node.attr in inputs:
                 planes = tuple(inputs[node.attr])
@@ -116,13 +119,19 @@ class Scope:
                 scope._known[position] = planes
                 if node.attr == consecutive:
                     scope._counting[position] = True
-        scope._advance(calls=True)
+        scope._advance(range(len(self._graph.nodes)), calls=True)
         scope._record_faults()
         return scope
 
     @property
     def results(self) -> Sequence[Planes]:
         return [self._known[result] for result in self._graph.results]
+
+    def _copy(self) -> Scope:
+        scope = copy.copy(self)
+        scope._known, scope._members = dict(self._known), dict(self._members)
+        scope._checked, scope._counting = set(self._checked), dict(self._counting)
+        return scope
 
     def _constant(self, node: Node) -> Planes:
         number, dtype = int(node.attr), node.dtype
@@ -131,10 +140,15 @@ class Scope:
             return (self._code.constant(bool(number) if dtype == BOOL else wrapped, dtype),)
         return tuple(map(self._code.constant, (number, 0), plane_dtypes(dtype)))
 
-    def _advance(self, calls: bool) -> None:
+    def _advance(self, positions: Iterable[int], calls: bool) -> None:
         known = self._known
-        for position, node in enumerate(self._graph.nodes):
-            if position in known or node.op == "input" or not all(arg in known for arg in node.args):
+        for position in positions:
+            node = self._graph.nodes[position]
+            needed = self._bodies[position][1] if node.op == "fold" else node.args
+            if position in known or node.op in ("input", "index") or not all(arg in known for arg in needed):
+                continue
+            if node.op == "fold":
+                known[position] = self._fold(node, *self._bodies[position])
                 continue
             args = [known[arg] for arg in node.args]
             if node.op == "load":
@@ -149,6 +163,20 @@ class Scope:
             elif calls:
                 status, self._members[position] = self._callees[position].call(args, self._live)
                 known[position] = (status,)
+
+    def _fold(self, node: Node, body: Sequence[int], needed: Sequence[int]) -> Planes:
+        (index, element, start), lanes = node.args, max(self._known[position][0].lanes for position in needed)
+        total = [Variable(plane.broadcast(lanes)) for plane in self._known[start]]
+        with self._code.loop(0, self._graph.nodes[index].attr[1]) as turn:
+            scope = self._copy()
+            scope._known[index] = (turn,)
+            scope._advance(body, calls=False)
+            so_far = tuple(plane.get() for plane in total)
+            for plane, new in zip(
+                total, _compute(node._replace(op=node.attr), [so_far, scope._known[element]]), strict=True
+            ):
+                plane.set(new)
+        return tuple(plane.get() for plane in total)
 
     def _load(self, array: Array, guard: int, positions: Sequence[int]) -> Planes:
         indices = [self._known[position][0] for position in positions]

@@ -11,7 +11,7 @@ from hmlp.ops.graph import Graph, Node
 from hmlp.ops.kinds import BOOL
 
 # A choice is not moved into these: they are leaves, or fast only while an argument is simple.
-_OPAQUE = frozenset("input const param load call member".split())
+_OPAQUE = frozenset("input const param load call member index fold".split())
 _BY_CONSTANT = frozenset("floor_divide remainder fmod left_shift right_shift".split())
 _DEEPEST = 100  # How far a choice sinks, to stay within Python's stack.
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from hmlp.ops import kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE
 from hmlp.ops.mirror import Mirror
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
+
+_METHODS = frozenset("sum prod mean var std min max any all dot astype copy conj conjugate clip round".split())
+_FEW_ARRAYS = 4  # In a list of at most this many, each takes a path of its own, and none is copied.
+_NO_MEMBER = "an index is out of range for a captured list of arrays"
 
 
 def _attribute(plain: Any, indexable: Any, name: str) -> Any:
@@ -80,7 +85,43 @@ def loadable(array: Any) -> Any:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-class Selection:
+class Position(NamedTuple):
+    """An index that is the value of an int64 node, and is known to be in range."""
+
+    node: int
+
+
+class Whole(NDArrayOperatorsMixin):
+    """An array that is known only at run time. Whatever NumPy would compute from it goes to the recorder."""
+
+    _recorder: Recorder
+    shape: tuple[int, ...]
+    ndim: int
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        return self._recorder.on_vectors(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return self._recorder.on_vectors(function, args, options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("real", "imag"):
+            return getattr(np, name)(self)
+        if name in _METHODS:
+            return lambda *args, **options: self._recorder.on_vectors(getattr(np, name), (self, *args), options)
+        if name.startswith("__") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        self._recorder.refuse(f".{name} has no form for vectors; write it with arithmetic, ufuncs and sum, min or max")
+
+    def __array__(self, *args: Any, **options: Any) -> Any:
+        self._recorder.refuse("it passes a vector to a function that needs concrete numbers; write that with NumPy's")
+
+    def __repr__(self) -> str:
+        self._recorder.printed = True
+        return f"<array of shape {self.shape}>"
+
+
+class Selection(Whole):
     """An array, on the host or a device, with some axes already indexed: `M[i]` in `M[i][j]`."""
 
     def __init__(self, r: Recorder, array: Any, index: tuple[Any, ...]) -> None:
@@ -99,16 +140,22 @@ class Selection:
             return int(np.prod(self.shape))
         if name == "T" and self.ndim == len(self._index):
             return type(self)(self._recorder, self._array.T, self._index)
-        self._recorder.refuse("it computes with a whole row of a captured array")
+        return super().__getattr__(name)
 
-    def __eq__(self, other: object = None) -> bool:
-        return self.whole
+    def __bool__(self) -> bool:
+        self._recorder.refuse("it takes the truth of a captured array")
 
-    __bool__ = __ne__ = __eq__
+    @property
+    def is_indexed(self) -> bool:
+        return any(isinstance(at, Value) for at in self._index)
 
-    def __repr__(self) -> str:
-        self._recorder.printed = True
-        return f"<array of shape {self.shape}>"
+    def take_at(self, positions: tuple[Position, ...]) -> Any:
+        """The element at those positions along the open axes."""
+        remaining = iter(positions)
+        return self._load(self._array, [next(remaining) if at is None else at for at in self._index])
+
+    def _load(self, array: Any, index: list[Any]) -> Any:
+        return load(self._recorder, array, index)
 
     def __getitem__(self, key: Any) -> Any:
         r, array, index = self._recorder, self._array, list(self._index)
@@ -127,8 +174,11 @@ class Selection:
                 raise IndexError(f"only integers are valid indices of a captured array, not {kind_of(at)}")
             index[axis] = at
         if any(at is None for at in index):
-            return Selection(r, array, tuple(index))
-        return load(r, array, index)
+            return self._narrowed(array, tuple(index))
+        return self._load(array, index)
+
+    def _narrowed(self, array: Any, index: tuple[Any, ...]) -> Selection:
+        return Selection(self._recorder, array, index)
 
 
 class Sealed(Selection):
@@ -140,27 +190,83 @@ class Sealed(Selection):
         return super().__getitem__(key)
 
 
-def load(r: Recorder, array: Any, index: list[Any]) -> Any:
+class Member(Selection):
+    """`W[at]`, where W is a long list of arrays. They are read from one flat copy, whatever their shapes."""
+
+    def __init__(self, r: Recorder, arrays: Sequence[np.ndarray], at: Any, index: tuple[Any, ...]) -> None:
+        super().__init__(r, arrays[0], index)
+        self._arrays, self._at = arrays, at
+        if id(arrays) not in r.tables:
+            shapes = np.array([array.shape for array in arrays], np.int64)
+            flat = np.concatenate([np.asarray(array).ravel() for array in arrays])
+            r.tables[id(arrays)] = (flat, shapes, np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)), arrays
+        self._flat, self._shapes, self._starts = r.tables[id(arrays)][0]
+        if (self._shapes != self._shapes[0])[:, [given is None for given in index]].any():
+            del self.shape  # It differs between the members, so asking for it goes to `__getattr__`.
+
+    def _concrete(self) -> Any:
+        """The same through the member itself, which takes a path for each."""
+        member = _forked(self._arrays, self._at)
+        return member[tuple([slice(None) if at is None else at for at in self._index])]
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            super().__getattr__(name) if name in _METHODS and "shape" in vars(self) else getattr(self._concrete(), name)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        is_plain = all(operand(at) is not None for at in (key if type(key) is tuple else (key,)))
+        return super().__getitem__(key) if is_plain else self._concrete()[key]
+
+    is_indexed = True
+
+    def _narrowed(self, array: Any, index: tuple[Any, ...]) -> Selection:
+        return Member(self._recorder, self._arrays, self._at, index)
+
+    def _load(self, array: Any, index: list[Any]) -> Any:
+        r, place = self._recorder, self._recorder.const(0, INT64)
+        lengths = [load(r, self._shapes, [self._at, axis])._node for axis in range(len(index))]
+        inside, nodes = _in_range(r, index, lengths, "an index is out of range for an array in a captured list")
+        for node, length in zip(nodes, lengths, strict=True):
+            place = r.math("add", r.math("multiply", place, length), node)
+        is_member, _ = _in_range(r, [self._at], [r.param(id(self._arrays), len(self._arrays), INT64)], _NO_MEMBER)
+        place = r.math("add", load(r, self._starts, [self._at])._node, place)
+        return load(r, self._flat, [Position(place)], r.both(is_member, inside))
+
+
+def load(r: Recorder, array: Any, index: list[Any], guard: int = TRUE) -> Any:
+    """The element at an index of symbols, numbers and `Position`s. The last are in range where `guard` holds."""
     kind = kinds.OF_CLASS.get(array.dtype.type)
     if kind is None:
         r.refuse(f"it indexes a captured array of dtype {array.dtype}")
     slot = r.slot(array, "array", loadable)
+    lengths = [r.param((slot, axis), length, INT64) for axis, length in enumerate(array.shape)]
+    inside, nodes = _in_range(
+        r, index, lengths, f"an index is out of range for a captured array of shape {array.shape}"
+    )
+    # A read within bounds is harmless on any path, so all paths share one load.
+    return r.symbol(r.emit("load", COMPUTED[kind], (r.both(guard, inside), *nodes), slot), kind)
+
+
+def _in_range(r: Recorder, index: Sequence[Any], lengths: Sequence[int], message: str) -> tuple[int, list[int]]:
+    """Whether the index is in range, which is a fault otherwise, and its nodes with negative ones wrapped round."""
     inside, nodes = TRUE, []
-    for axis, at in enumerate(index):
-        length, node = r.param((slot, axis), array.shape[axis], INT64), r.convert(at, "int64")
-        negative = r.signed(at)
+    for at, length in zip(index, lengths, strict=True):
+        if isinstance(at, Position):
+            nodes.append(at.node)
+            continue
+        node, negative = r.convert(at, "int64"), r.signed(at)
         node = r.select(negative, r.math("add", node, length), node)
         if negative != FALSE or kind_of(at) == "uint64":
             inside = r.both(inside, r.test("less_equal", r.zero(node), node))
         inside = r.both(inside, r.test("less", node, length))
         nodes.append(node)
-    r.fault(r.negate(inside), IndexError, f"an index is out of range for a captured array of shape {array.shape}")
-    # A read within bounds is harmless on any path, so all paths share one load.
-    return r.symbol(r.emit("load", COMPUTED[kind], (inside, *nodes), slot), kind)
+    r.fault(r.negate(inside), IndexError, message)
+    return inside, nodes
 
 
 def _member(sequence: Any, at: Value) -> Any:
-    """`sequence[at]`: a load if the members are numbers of one type, else one path for each."""
+    """`sequence[at]`: a load if the members are numbers, or many arrays, of one type; else one path for each."""
     r, classes = at._recorder, set(map(type, sequence))
     if at._kind not in RANGE or at._kind == "bool_":
         raise TypeError(f"indices of a list or tuple must be integers, not {at._kind}")
@@ -172,6 +278,13 @@ def _member(sequence: Any, at: Value) -> Any:
         if table.dtype == kinds.NOMINAL[kind]:
             bounds = (min(sequence), max(sequence)) if kind == "int" else None
             return r.symbol(load(r, table, [at])._node, kind, bounds)
+    if len(sequence) > _FEW_ARRAYS and all(isinstance(member, np.ndarray) for member in sequence):
+        if len({(np.asarray(member).dtype, member.ndim) for member in sequence}) == 1 and sequence[0].ndim:
+            return Member(r, sequence, at, (None,) * sequence[0].ndim)
+    return _forked(sequence, at)
+
+
+def _forked(sequence: Any, at: Any) -> Any:
     for position, member in enumerate(sequence):
         if (at == position) | (at == position - len(sequence)):
             return member

@@ -36,11 +36,12 @@ def _compose(op1: Graph, op2: Graph, shift: int, fuse: bool) -> tuple[Graph, lis
     }
     results, more_faults = b.inline(op1, inputs, shift)
     if fuse:
-        results = [_fused(b, total, term) for total, term in zip(results, terms, strict=True)]
+        results = [fused(b, total, term) for total, term in zip(results, terms, strict=True)]
     return b.finish(results, faults + more_faults)
 
 
-def _fused(b: Builder, total: int, term: int) -> int:
+def fused(b: Builder, total: int, term: int) -> int:
+    """`total`, with a fused multiply-add if it adds a `term` that is a float product."""
     (outer, dtype, addends, _), (inner, _, factors, _) = b.nodes[total], b.nodes[term]
     if outer != "add" or inner != "multiply" or term not in addends or dtype.kind not in "fc":
         return total

@@ -20,6 +20,9 @@ complex    real, imaginary
 real/imag  z
 call       x...                    runs the `Native` `Op.values[attr[0]]` on each live element and
                                    gives its int32 status; `attr[1]` has the result dtypes
+index                              an int64 that runs through range(attr[1]); attr[0] tells nested ones apart
+fold       index, element, start   `start` combined with the element at each value of the index, in order, by the
+                                   ufunc `attr`. Only a fold may use a node that depends on an index
 member     call                    result number `attr` of that call
 UFUNCS     x...                    the NumPy ufunc of that name. All arguments have one dtype, for
                                    which NumPy has a loop, and the node has that loop's result dtype

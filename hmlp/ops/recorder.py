@@ -66,6 +66,8 @@ class Recorder(Builder):
         self.tables: dict[int, tuple[np.ndarray, Any]] = {}  # By id: a sequence as an array, and itself.
         self.catches = False  # The op has an `except`, so its faults must be raised for real.
         self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
+        self.on_vectors: Callable[..., Any]  # Set by the tracer: takes a function, its arguments and its options.
+        self.takes_points = False  # Whether the op is given whole points.
         self.paths = 1
         self._slots: dict[Hashable, int] = {}
         self._alive: list[Any] = []  # Objects whose ids are keys.

@@ -19,6 +19,7 @@ from hmlp.ops.limits import MAX_TYPE_FORKS
 from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
 from hmlp.ops.recorder import Recorder, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
+from hmlp.ops.vector_functions import array_maker, builtin_reduction
 
 # The ufunc that matches each of math's functions.
 MATH: dict[Any, str] = (
@@ -237,8 +238,9 @@ _STANDINS: dict[int, Any] = {
         (math.dist, _dist),
         (math.isclose, _isclose),
         (cmath.phase, _as_complex_ufunc(cmath.phase, np.angle)),
-        (min, _extreme(min)),
-        (max, _extreme(max)),
+        *[(function, builtin_reduction(function, _extreme(function))) for function in (min, max)],
+        *[(function, builtin_reduction(function, function)) for function in (sum, any, all)],
+        *[(function, array_maker(function)) for function in (np.array, np.asarray)],
         (np.min, _reduction(np.min, np.minimum)),
         (np.max, _reduction(np.max, np.maximum)),
         (pow, _pow),
@@ -305,6 +307,8 @@ class Tracing(Mirror):
             self._recorder.refuse("it compares values or their classes with `is`")
 
     def _counterpart(self, value: Any) -> Any:
+        if isinstance(value, captured.Whole):
+            return value
         return self._recorder.shown(value) if isinstance(value, np.dtype) else super()._counterpart(value)
 
     def _type(self, value: Any) -> Any:

@@ -29,7 +29,7 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Symbol, Any],
         if y is None:
             if other is None or isinstance(other, str):
                 return NotImplemented
-            x._recorder.refuse(f"it combines a value with an object of type {other.__class__.__name__}")
+            return x._recorder.on_vectors(ufunc, (other, x) if reflected else (x, other), {})
         left, right = (y, x) if reflected else (x, y)
         pair = kind_of(left), kind_of(right)
         if pair == ("complex", "float64") and ufunc in _OF_COMPLEX:  # np.float64 is a Python float too.
@@ -116,22 +116,27 @@ class Symbol(Value):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         operands = [operand(x) for x in args]
-        if method != "__call__" or options or any(x is None for x in operands):
-            self._recorder.refuse(f"it calls {ufunc.__name__} on an array, or with options")
+        if any(x is None for x in operands):
+            return self._recorder.on_vectors(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
+        if method != "__call__" or options:
+            self._recorder.refuse(f"it calls {ufunc.__name__} with options")
         if not ufuncs.is_standard(ufunc):
             self._recorder.refuse(f"{ufunc.__name__} has no vector form")
         return ufuncs.apply(self._recorder, ufunc, *operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
+        if any(x is not None and operand(x) is None for x in args):
+            return self._recorder.on_vectors(function, args, options)
         if name in _REDUCTIONS and len(args) == 1 and options.keys() <= {"axis"}:
-            self._recorder.cautions.append(as_if_a_point(f"{self._recorder.name} takes the {name} of one number"))
+            if not self._recorder.takes_points:
+                self._recorder.cautions.append(as_if_a_point(f"{self._recorder.name} takes the {name} of one number"))
             return self.astype(function(COMPUTED[self._kind].type(0)).dtype)
-        if name in _OF_VECTORS:
+        if name in _OF_VECTORS and not self._recorder.takes_points:
             self._recorder.refuse(as_if_a_point(f"it calls {name}"))
-        if function not in _FUNCTIONS or any(x is not None and operand(x) is None for x in args):
+        if function not in SCALAR_FUNCTIONS:
             self._recorder.refuse(f"np.{name} has no vector form")
-        return _FUNCTIONS[function](self._recorder, *map(operand, args), **options)
+        return SCALAR_FUNCTIONS[function](self._recorder, *map(operand, args), **options)
 
     def _part(self, which: str) -> Any:
         r, dtype = self._recorder, COMPUTED[self._kind]
@@ -253,7 +258,7 @@ def _nan_to_num(r: Recorder, x: Any, copy: bool = True, nan: Any = 0.0, posinf: 
     return r.symbol(node, x._kind)
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+SCALAR_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
     np.round: _round,

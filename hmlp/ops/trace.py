@@ -7,15 +7,17 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.builder import FALSE, TRUE
-from hmlp.ops.captured import Selection
+from hmlp.ops.captured import Whole
 from hmlp.ops.errors import Untraceable, misuse
 from hmlp.ops.fingerprint import remembered
 from hmlp.ops.graph import Op
@@ -23,11 +25,13 @@ from hmlp.ops.kinds import COMPUTED, Form, Type
 from hmlp.ops.limits import MAX_INDEX, MAX_TUPLE
 from hmlp.ops.recorder import IMPURE, Recorder, operand, type_of
 from hmlp.ops.symbol import Symbol
+from hmlp.ops.vector_functions import on_vectors
+from hmlp.ops.vectors import Point, Vector, as_vector, point
 
 INDEX = Form((Type("int", (0, MAX_INDEX)),))
 
-# Each argument's name and form. The members of v, c and x are the inputs v0, v1 and so on.
-Arguments = tuple[tuple[str, Form], ...]
+# Each argument's name, and its `Form` or its `Point`. The members of v, c and x are the inputs v0, v1 and so on.
+Arguments = tuple[tuple[str, Any], ...]
 
 
 class Target(NamedTuple):
@@ -53,12 +57,15 @@ class Traced(NamedTuple):
     op: Op
     form: Form
     cautions: tuple[str, ...] = ()
+    # For a function of points: each member's length, or None for a scalar. A vector's result is its element.
+    lengths: tuple[int | None, ...] = ()
 
 
 class _Path(NamedTuple):
     script: list[tuple[int, bool]]
     members: list[Any] | None  # None if the op raised.
     faults: dict[Hashable, int]
+    lengths: list[int | None]
 
 
 def input_names(name: str, form: Form) -> list[str]:
@@ -73,7 +80,7 @@ def members_of(value: Any, what: str) -> list[Any]:
     members = [operand(member) for member in given]
     for member, found in zip(given, members, strict=True):
         if found is None:
-            cls = "ndarray" if type(member) is Selection else member.__class__.__name__
+            cls = "ndarray" if isinstance(member, Whole) else member.__class__.__name__
             raise TypeError(f"{what} must be a number or a flat tuple of numbers, but has type {cls}")
     return members
 
@@ -106,27 +113,41 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
 def _attempt(
     op: Any, name: str, arguments: Arguments, target: Target | None, sealed: bool = False, keeps_floats: bool = False
 ) -> Traced | str:
-    r = Recorder(name, Symbol)
-    mirror = standins.Tracing(r, sealed, keeps_floats)
     try:
-        with np.errstate(all="ignore"):
+        with recording(name) as r:
+            mirror = standins.Tracing(r, sealed, keeps_floats)
             return _trace(r, standins.runnable(op, mirror), arguments, target)
     except Untraceable as refusal:
         again = r.refusal == standins.NEEDS_SAME_FLOATS
         return _attempt(op, name, arguments, target, sealed, True) if again else str(refusal)
-    finally:  # Break the cycles, which would keep the user's arrays alive.
-        del r.symbol, r.shown
+    finally:
         mirror.forget()
 
 
+@contextmanager
+def recording(name: str) -> Iterator[Recorder]:
+    """A recorder on which symbols and vectors work."""
+    r = Recorder(name, Symbol)
+    r.on_vectors = functools.partial(on_vectors, r)
+    try:
+        with np.errstate(all="ignore"):
+            yield r
+    finally:  # Break the cycles, which would keep the user's arrays alive.
+        del r.symbol, r.shown, r.on_vectors
+
+
 def _with_values(traced: Traced, values: list[Any]) -> Traced:
-    return Traced(Op(traced.op.graph, tuple(values), traced.op.errors), traced.form, traced.cautions)
+    return traced._replace(op=Op(traced.op.graph, tuple(values), traced.op.errors))
 
 
 def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, target: Target | None) -> Traced:
     name = r.name
     args = []
     for argument, form in arguments:
+        if isinstance(form, Point):
+            args.append(point(r, form))
+            r.takes_points = True
+            continue
         symbols = [
             r.symbol(r.emit("input", COMPUTED[kind], (), label), kind, bounds)
             for label, (kind, bounds) in zip(input_names(argument, form), form.types, strict=True)
@@ -146,7 +167,27 @@ def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, targ
     live = [key for key, node in faults.items() if node != FALSE]
     graph, slots = r.finish(results, [faults[key] for key in live])
     op = Op(graph, tuple([r.values[s] for s in slots]), tuple([r.errors[key] for key in live]))
-    return Traced(op, form, tuple(dict.fromkeys(r.cautions)))
+    return Traced(op, form, tuple(dict.fromkeys(r.cautions)), _lengths(paths, name))
+
+
+def _lengths(paths: list[_Path], name: str) -> tuple[int | None, ...]:
+    """Each member's length. A scalar on one path stands for a vector of them where another path gives a vector."""
+    columns = zip(*[path.lengths for path in paths if path.members is not None], strict=True)
+    found = [sorted({length for length in column if length is not None}) for column in columns]
+    for lengths in found:
+        if len(lengths) > 1:
+            raise ValueError(
+                f"{name} gives vectors of differing lengths, {lengths[0]} and {lengths[1]}, on its branches"
+            )
+    return tuple([lengths[0] if lengths else None for lengths in found])
+
+
+def _elements(r: Recorder, result: Any) -> tuple[Any, list[int | None]]:
+    """The result with each vector's element in its place, and the members' lengths."""
+    given = result if isinstance(result, tuple) else (result,)
+    members = [as_vector(r, x) if is_array(x) or isinstance(x, list) else x for x in given]
+    elements = tuple([x.element if type(x) is Vector else x for x in members])
+    return elements if result is given else elements[0], [len(x) if type(x) is Vector else None for x in members]
 
 
 def holdable(member: Type, what: str) -> Type:
@@ -163,9 +204,11 @@ def _explore(r: Recorder, function: Callable[..., Any], args: list[Any]) -> tupl
     paths: list[_Path] = []
     shapes: set[tuple[bool, int]] = set()
     while True:
-        members = None
+        members, lengths = None, list[int | None]()
         try:
             result = function(*args)
+            if r.takes_points:
+                result, lengths = _elements(r, result)
         except Exception as error:
             _record(r, error, len(paths))
         else:
@@ -175,7 +218,7 @@ def _explore(r: Recorder, function: Callable[..., Any], args: list[Any]) -> tupl
             shapes.add((isinstance(result, tuple), len(members)))
         if r.depth < len(r.script):
             r.refuse(IMPURE)
-        paths.append(_Path(r.script, members, r.faults))
+        paths.append(_Path(r.script, members, r.faults, lengths))
         script = r.script.copy()
         while script and not script[-1][1]:
             script.pop()
@@ -221,7 +264,7 @@ def _revived(cls: type[Exception], args: tuple[Any, ...], state: dict[str, Any],
 def _merge(r: Recorder, paths: list[_Path], depth: int, form: Form) -> tuple[list[int] | None, dict[Any, int]]:
     """The results and the faults of paths that share their first `depth` decisions."""
     if len(paths) == 1:
-        _, members, faults = paths[0]
+        _, members, faults, _ = paths[0]
         return members and [r.force(x, kind) for x, (kind, _) in zip(members, form.types, strict=True)], faults
     condition = paths[0].script[depth][0]
     split = sum(path.script[depth][1] for path in paths)

@@ -1,0 +1,103 @@
+"""Loops in graphs: what each node depends on, which nodes a `fold` repeats, and substitution for an index."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hmlp.ops.builder import FALSE, TRUE, Builder
+from hmlp.ops.graph import Op
+from hmlp.ops.kinds import BOOL, INT64
+
+Nodes = Sequence[tuple[str, np.dtype, tuple[int, ...], Any]]
+
+_ON_CONSTANTS = {"add": operator.add, "multiply": operator.mul, "equal": operator.eq, "less": operator.lt}
+
+
+class Dependence:
+    """For each node, the names of the inputs and the positions of the free indices that its value depends on."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes  # They may grow.
+        self._found: list[frozenset[str | int]] = []
+
+    def __getitem__(self, position: int) -> frozenset[str | int]:
+        for op, _, args, attr in self._nodes[len(self._found) : position + 1]:
+            found = frozenset().union(*[self._found[arg] for arg in args])
+            if op in ("input", "index"):
+                found = frozenset([attr if op == "input" else len(self._found)])
+            self._found.append(found - {args[0]} if op == "fold" else found)
+        return self._found[position]
+
+    def indices(self, position: int) -> set[int]:
+        return {each for each in self[position] if isinstance(each, int)}
+
+
+def descend(
+    nodes: Nodes, roots: Iterable[int], stops: Callable[[int], bool] = lambda _: False
+) -> tuple[list[int], ...]:
+    """The nodes that the roots are computed from, in order: those above the ones that `stops` picks, and those."""
+    above, picked, pending = set(), set(), list(roots)
+    while pending:
+        position = pending.pop()
+        if position not in above and position not in picked:
+            if stops(position):
+                picked.add(position)
+            else:
+                above.add(position)
+                pending += nodes[position][2]
+    return sorted(above), sorted(picked)
+
+
+def bodies(nodes: Nodes) -> dict[int, tuple[list[int], ...]]:
+    """For each fold: the nodes that it evaluates on every turn, and those that must be known before it begins."""
+    dependence = Dependence(nodes)
+
+    def of(fold: int) -> tuple[list[int], ...]:
+        outer = dependence.indices(fold)
+        return descend(nodes, nodes[fold][2], lambda position: dependence.indices(position) <= outer)
+
+    return {position: of(position) for position, node in enumerate(nodes) if node[0] == "fold"}
+
+
+def substituted(b: Builder, roots: Sequence[int], replacements: Mapping[int, int]) -> list[int]:
+    """The roots, computed from other nodes. A fold over an index that is replaced stays as it is."""
+
+    def stops(position: int) -> bool:
+        op, _, args, _ = b.nodes[position]
+        return position in replacements or (op == "fold" and args[0] in replacements)
+
+    at = dict(replacements)
+    for position in descend(b.nodes, roots, stops)[0]:
+        op, dtype, args, attr = b.nodes[position]
+        if (new := tuple([at.get(arg, arg) for arg in args])) != args:
+            at[position] = _simplified(b, op, dtype, new, attr)
+    return [at.get(root, root) for root in roots]
+
+
+def _simplified(b: Builder, op: str, dtype: np.dtype, args: tuple[int, ...], attr: Any) -> int:
+    if op == "select" and args[0] in (TRUE, FALSE):
+        return args[1 if args[0] == TRUE else 2]
+    if dtype == BOOL and op in ("bitwise_and", "bitwise_or", "invert"):
+        return {"bitwise_and": b.both, "bitwise_or": b.either, "invert": b.negate}[op](*args)  # type: ignore[operator]
+    if op in _ON_CONSTANTS and all(b.nodes[arg][:2] == ("const", INT64) for arg in args):
+        value = int(_ON_CONSTANTS[op](*[b.nodes[arg][3] for arg in args]))
+        if abs(value) < 2**63:
+            return b.const(value, dtype)
+    return b.emit(op, dtype, args, attr)
+
+
+def with_columns_contiguous(op: Op) -> Op:
+    """The op with a transposed copy of each matrix whose rows a fold walks, so that adjacent lanes load together."""
+    nodes, values = op.graph.nodes, list(op.values)
+    if not any(node.op == "fold" for node in nodes):
+        return op
+    dependence = Dependence(nodes)
+    for node in nodes:
+        if node.op == "load" and len(node.args) == 3 and isinstance(values[node.attr], np.ndarray):
+            if dependence[node.args[1]] & {"i", "j"} and dependence.indices(node.args[2]):
+                values[node.attr] = np.asfortranarray(values[node.attr])
+    return op._replace(values=tuple(values))
