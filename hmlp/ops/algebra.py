@@ -16,6 +16,7 @@ from hmlp.ops.fingerprint import caution, remembered
 from hmlp.ops.graph import Algebra, Fold, Native, Op
 from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE, WEAK, Form
 from hmlp.ops.known import recognise
+from hmlp.ops.loops import with_columns_contiguous
 from hmlp.ops.trace import INDEX, Arguments, Target, Traced, arity, holdable, members_of, trace
 
 _SIGNATURES = {
@@ -142,7 +143,8 @@ def _finish(opkernel: Any, state: Form, target: Target | None) -> Traced:
     if opkernel is None:
         return _typed(_unchanged, "op1", (("v", state),), target)
     arguments = (("v", state), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
-    return _typed(opkernel, "opkernel", arguments[: _count(opkernel, "opkernel")], target)
+    traced = _typed(opkernel, "opkernel", arguments[: _count(opkernel, "opkernel")], target)
+    return traced._replace(op=with_columns_contiguous(traced.op))
 
 
 def _unchanged(v: Any) -> Any:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from hmlp.gate.host import on_host
 from hmlp.ops import kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE
-from hmlp.ops.mirror import Mirror
+from hmlp.ops.mirror import Mirror, original
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 
 _METHODS = frozenset("sum prod mean var std min max any all dot astype copy conj conjugate clip round".split())
@@ -54,6 +55,9 @@ class HostArray(np.ndarray):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+    def dot(self, *args: Any, **options: Any) -> Any:
+        return np.dot(self, *args, **options)  # The method would not let a vector answer.
 
     def item(self, *key: Any) -> Any:
         return super().item(*key) if recorder_of(*key) is None or len(key) != self.ndim else self[key].item()
@@ -98,6 +102,10 @@ class Whole(NDArrayOperatorsMixin):
     shape: tuple[int, ...]
     ndim: int
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # `isinstance` asks for this.
+        return np.ndarray
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         return self._recorder.on_vectors(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
 
@@ -114,7 +122,10 @@ class Whole(NDArrayOperatorsMixin):
         self._recorder.refuse(f".{name} has no form for vectors; write it with arithmetic, ufuncs and sum, min or max")
 
     def __array__(self, *args: Any, **options: Any) -> Any:
-        self._recorder.refuse("it passes a vector to a function that needs concrete numbers; write that with NumPy's")
+        self._recorder.refuse(
+            "it passes a vector to a function that needs concrete numbers; write that function with arithmetic, "
+            "ufuncs, np.where, sum, min, max, @ and norm"
+        )
 
     def __repr__(self) -> str:
         self._recorder.printed = True
@@ -190,29 +201,50 @@ class Sealed(Selection):
         return super().__getitem__(key)
 
 
+class _Joined(NamedTuple):
+    """A list of arrays of one dtype and rank, copied end to end."""
+
+    members: Sequence[Any]
+    first: np.ndarray
+    flat: np.ndarray
+    layout: list[np.ndarray]  # Where each member starts, then its length along each axis.
+    is_ragged: list[bool]  # For each axis, whether those lengths differ.
+
+
+def _joined(members: Sequence[Any]) -> _Joined | None:
+    """None unless all are host arrays or tensors, of one numeric dtype and one rank."""
+    plain = [original(member) for member in members]
+    if any(isinstance(x, Whole) or not hasattr(type(x), "__dlpack__") for x in plain):
+        return None
+    try:
+        arrays = [on_host(x, "an array in a captured list") for x in plain]
+    except TypeError:  # It is an error only if the op reaches that member.
+        return None
+    if len({(array.dtype.type, array.ndim) for array in arrays}) > 1 or not arrays[0].ndim:
+        return None
+    lengths = np.array([array.shape for array in arrays], np.int64).T
+    sizes, is_ragged = lengths.prod(axis=0), (lengths != lengths[:, :1]).any(axis=1).tolist()
+    return _Joined(members, arrays[0], np.concatenate(arrays, axis=None), [sizes.cumsum() - sizes, *lengths], is_ragged)
+
+
 class Member(Selection):
     """`W[at]`, where W is a long list of arrays. They are read from one flat copy, whatever their shapes."""
 
-    def __init__(self, r: Recorder, arrays: Sequence[np.ndarray], at: Any, index: tuple[Any, ...]) -> None:
-        super().__init__(r, arrays[0], index)
-        self._arrays, self._at = arrays, at
-        if id(arrays) not in r.tables:
-            shapes = np.array([array.shape for array in arrays], np.int64)
-            flat = np.concatenate([np.asarray(array).ravel() for array in arrays])
-            r.tables[id(arrays)] = (flat, shapes, np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)), arrays
-        self._flat, self._shapes, self._starts = r.tables[id(arrays)][0]
-        if (self._shapes != self._shapes[0])[:, [given is None for given in index]].any():
+    def __init__(self, r: Recorder, joined: _Joined, at: Any, index: tuple[Any, ...]) -> None:
+        super().__init__(r, joined.first, index)
+        self._joined, self._at = joined, at
+        if any(varies and given is None for varies, given in zip(joined.is_ragged, index, strict=True)):
             del self.shape  # It differs between the members, so asking for it goes to `__getattr__`.
 
     def _concrete(self) -> Any:
         """The same through the member itself, which takes a path for each."""
-        member = _forked(self._arrays, self._at)
+        member = _forked(self._joined.members, self._at)
         return member[tuple([slice(None) if at is None else at for at in self._index])]
 
     def __getattr__(self, name: str) -> Any:
-        return (
-            super().__getattr__(name) if name in _METHODS and "shape" in vars(self) else getattr(self._concrete(), name)
-        )
+        if name.startswith("__") or (name in (*_METHODS, "real", "imag", "size") and "shape" in vars(self)):
+            return super().__getattr__(name)
+        return getattr(self._concrete(), name)
 
     def __getitem__(self, key: Any) -> Any:
         is_plain = all(operand(at) is not None for at in (key if type(key) is tuple else (key,)))
@@ -221,17 +253,18 @@ class Member(Selection):
     is_indexed = True
 
     def _narrowed(self, array: Any, index: tuple[Any, ...]) -> Selection:
-        return Member(self._recorder, self._arrays, self._at, index)
+        return Member(self._recorder, self._joined, self._at, index)
 
     def _load(self, array: Any, index: list[Any]) -> Any:
-        r, place = self._recorder, self._recorder.const(0, INT64)
-        lengths = [load(r, self._shapes, [self._at, axis])._node for axis in range(len(index))]
+        r, joined = self._recorder, self._joined
+        count = r.param(("members", id(joined)), len(joined.members), INT64)
+        is_member, (number,) = _in_range(r, [self._at], [count], _NO_MEMBER)
+        start, *lengths = [load(r, column, [Position(number)], is_member)._node for column in joined.layout]
         inside, nodes = _in_range(r, index, lengths, "an index is out of range for an array in a captured list")
-        for node, length in zip(nodes, lengths, strict=True):
+        place = nodes[0]
+        for node, length in zip(nodes[1:], lengths[1:], strict=True):
             place = r.math("add", r.math("multiply", place, length), node)
-        is_member, _ = _in_range(r, [self._at], [r.param(id(self._arrays), len(self._arrays), INT64)], _NO_MEMBER)
-        place = r.math("add", load(r, self._starts, [self._at])._node, place)
-        return load(r, self._flat, [Position(place)], r.both(is_member, inside))
+        return load(r, joined.flat, [Position(r.math("add", start, place))], r.both(is_member, inside))
 
 
 def load(r: Recorder, array: Any, index: list[Any], guard: int = TRUE) -> Any:
@@ -278,9 +311,11 @@ def _member(sequence: Any, at: Value) -> Any:
         if table.dtype == kinds.NOMINAL[kind]:
             bounds = (min(sequence), max(sequence)) if kind == "int" else None
             return r.symbol(load(r, table, [at])._node, kind, bounds)
-    if len(sequence) > _FEW_ARRAYS and all(isinstance(member, np.ndarray) for member in sequence):
-        if len({(np.asarray(member).dtype, member.ndim) for member in sequence}) == 1 and sequence[0].ndim:
-            return Member(r, sequence, at, (None,) * sequence[0].ndim)
+    elif len(sequence) > _FEW_ARRAYS:
+        if id(sequence) not in r.tables:
+            r.tables[id(sequence)] = _joined(sequence), sequence
+        if joined := r.tables[id(sequence)][0]:
+            return Member(r, joined, at, (None,) * joined.first.ndim)
     return _forked(sequence, at)
 
 

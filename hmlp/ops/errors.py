@@ -5,13 +5,13 @@ import sys
 import warnings
 
 _ONE_NUMBER = (
-    "an op is given single numbers, such as one coordinate x of a point and never the whole point; let op2 give one "
-    "coordinate's term, which op1 adds up, and put the rest in opkernel, as in "
-    "Metric(lambda x, y: (x - y) ** 2, opkernel=math.sqrt)"
+    "this op is given single numbers, such as one coordinate x of a point; for a function of whole points use "
+    "hmlp.pairwise(f, X, Y), or pass the function itself as metric= or kernel=; or let op2 give one coordinate's "
+    "term and put the rest in opkernel, as in Metric(lambda x, y: (x - y) ** 2, opkernel=math.sqrt)"
 )
 _NO_WRITING = (
     "an op cannot write to an array that it captured, since it is not called once for each element; return the "
-    "value and let opreduce fold it, or compute the matrix and use np.bincount or np.histogram on that"
+    "value and reduce it, as hmlp.pairwise does with reduce=hmlp.Histogram(edges), or use np.bincount on the matrix"
 )
 
 
@@ -29,12 +29,13 @@ def as_if_a_point(deed: str) -> str:
     return f"{deed}, but {_ONE_NUMBER}"
 
 
-def misuse(message: str) -> str | None:
+def misuse(message: str, takes_points: bool = False) -> str | None:
     """In the user's terms, an error of Python's, NumPy's or Numba's that comes from mistaking what an op is."""
-    if re.search("read-?only|'Selection' object does not support item assignment", message):
+    if re.search("read-?only|'(Selection|Member)' object does not support item assignment", message):
         return _NO_WRITING
     if "Symbol" in message and re.search(r"subscriptable|len\(\)|iterable|for @", message):
-        return as_if_a_point("it subscripts a number, or takes it for a sequence")
+        deed = "it subscripts a number, or takes it for a sequence"
+        return deed if takes_points else as_if_a_point(deed)
     return None
 
 

@@ -14,7 +14,14 @@ from hmlp.ops.kinds import BOOL, INT64
 
 Nodes = Sequence[tuple[str, np.dtype, tuple[int, ...], Any]]
 
-_ON_CONSTANTS = {"add": operator.add, "multiply": operator.mul, "equal": operator.eq, "less": operator.lt}
+_ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "minimum": min,
+    "maximum": max,
+    "equal": operator.eq,
+    "less": operator.lt,
+}
 
 
 class Dependence:
@@ -97,7 +104,9 @@ def with_columns_contiguous(op: Op) -> Op:
         return op
     dependence = Dependence(nodes)
     for node in nodes:
-        if node.op == "load" and len(node.args) == 3 and isinstance(values[node.attr], np.ndarray):
-            if dependence[node.args[1]] & {"i", "j"} and dependence.indices(node.args[2]):
-                values[node.attr] = np.asfortranarray(values[node.attr])
+        if node.op == "load" and len(node.args) > 2 and isinstance(array := values[node.attr], np.ndarray):
+            row, column = node.args[-2:]
+            is_broadcast = 0 in array.strides  # A copy could be far larger than it is.
+            if dependence[row] & {"i", "j"} and dependence.indices(column) and not is_broadcast:
+                values[node.attr] = np.ascontiguousarray(array.mT).mT
     return op._replace(values=tuple(values))

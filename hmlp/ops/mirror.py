@@ -75,6 +75,9 @@ class Mirror:
     def indexable(self, value: Any, name: str, args: Sequence[Any]) -> Any:
         """What takes the place of an object whose special method `name` is given `args`; None if nothing does."""
 
+    def answered(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        """The result of a call that is not to reach the library's function; None if it is to."""
+
     def inspect(self, facts: code.Facts) -> None:
         """Called for each function that is copied."""
 
@@ -220,6 +223,8 @@ class _Hidden:
     def library_call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """A library gets the originals, unless it may have to run some of the op on symbols."""
         function, owner = self.target, getattr(self.target, "__self__", None)
+        if (answer := self.mirror.answered(function, args, options)) is not None:
+            return answer
         is_method = owner is not None and not isinstance(owner, type(sys))
         module = type(owner).__module__ if is_method else getattr(function, "__module__", None)
         name = getattr(function, "__name__", "")

@@ -63,7 +63,7 @@ class Recorder(Builder):
         self.errors: dict[Hashable, Callable[[], BaseException]] = {}
         self.refusal: str | None = None  # Stays set even if the op or NumPy swallows `Untraceable`.
         self.cautions: list[str] = []  # Warnings for the user.
-        self.tables: dict[int, tuple[np.ndarray, Any]] = {}  # By id: a sequence as an array, and itself.
+        self.tables: dict[int, tuple[Any, Any]] = {}  # By id: a sequence as arrays, and itself.
         self.catches = False  # The op has an `except`, so its faults must be raised for real.
         self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
         self.on_vectors: Callable[..., Any]  # Set by the tracer: takes a function, its arguments and its options.

@@ -17,9 +17,9 @@ from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import RANGE, WEAK
 from hmlp.ops.limits import MAX_TYPE_FORKS
 from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
-from hmlp.ops.recorder import Recorder, kind_of, operand, recorder_of
+from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
-from hmlp.ops.vector_functions import array_maker, builtin_reduction
+from hmlp.ops.vector_functions import builtin_reduction, undispatched
 
 # The ufunc that matches each of math's functions.
 MATH: dict[Any, str] = (
@@ -240,7 +240,6 @@ _STANDINS: dict[int, Any] = {
         (cmath.phase, _as_complex_ufunc(cmath.phase, np.angle)),
         *[(function, builtin_reduction(function, _extreme(function))) for function in (min, max)],
         *[(function, builtin_reduction(function, function)) for function in (sum, any, all)],
-        *[(function, array_maker(function)) for function in (np.array, np.asarray)],
         (np.min, _reduction(np.min, np.minimum)),
         (np.max, _reduction(np.max, np.maximum)),
         (pow, _pow),
@@ -272,7 +271,7 @@ class Tracing(Mirror):
 
     def indexable(self, value: Any, name: str, args: Sequence[Any]) -> Any:
         key = args[0] if args and type(args[0]) is tuple else args[:1]
-        if recorder_of(*key) is None or name == "__contains__":
+        if not any(isinstance(x, Value | captured.Whole) for x in key) or name == "__contains__":
             return None
         if name == "__setitem__" and not isinstance(value, dict):
             return self.array(np.empty(1))  # Refuses the write as an array does.
@@ -284,6 +283,9 @@ class Tracing(Mirror):
             elif isinstance(value, list | tuple):
                 self.items[id(value), len(key)] = self.members([self(member) for member in value[:]])
         return self.items.get((id(value), len(key)))
+
+    def answered(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        return undispatched(self._recorder, function, args, options)
 
     def impure(self, deed: str) -> None:
         self._recorder.cautions.append(

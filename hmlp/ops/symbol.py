@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from hmlp.gate.host import is_array
 from hmlp.ops import kinds, ufuncs, weak
 from hmlp.ops.errors import as_if_a_point
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
@@ -29,6 +30,8 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Symbol, Any],
         if y is None:
             if other is None or isinstance(other, str):
                 return NotImplemented
+            if not is_array(other):  # `i * [1, 2]` repeats the list.
+                x._recorder.refuse(f"it combines a value with an object of type {other.__class__.__name__}")
             return x._recorder.on_vectors(ufunc, (other, x) if reflected else (x, other), {})
         left, right = (y, x) if reflected else (x, y)
         pair = kind_of(left), kind_of(right)
@@ -126,7 +129,7 @@ class Symbol(Value):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
-        if any(x is not None and operand(x) is None for x in args):
+        if any(x is not None and operand(x) is None for x in (*args, *filter(is_array, options.values()))):
             return self._recorder.on_vectors(function, args, options)
         if name in _REDUCTIONS and len(args) == 1 and options.keys() <= {"axis"}:
             if not self._recorder.takes_points:

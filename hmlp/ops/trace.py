@@ -80,8 +80,9 @@ def members_of(value: Any, what: str) -> list[Any]:
     members = [operand(member) for member in given]
     for member, found in zip(given, members, strict=True):
         if found is None:
-            cls = "ndarray" if isinstance(member, Whole) else member.__class__.__name__
-            raise TypeError(f"{what} must be a number or a flat tuple of numbers, but has type {cls}")
+            remedy = "; hmlp.pairwise takes functions that give vectors" if isinstance(member, Whole) else ""
+            cls = member.__class__.__name__
+            raise TypeError(f"{what} must be a number or a flat tuple of numbers, but has type {cls}{remedy}")
     return members
 
 
@@ -142,7 +143,7 @@ def _with_values(traced: Traced, values: list[Any]) -> Traced:
 
 def _trace(r: Recorder, function: Callable[..., Any], arguments: Arguments, target: Target | None) -> Traced:
     name = r.name
-    args = []
+    args: list[Any] = []
     for argument, form in arguments:
         if isinstance(form, Point):
             args.append(point(r, form))
@@ -243,7 +244,7 @@ def _record(r: Recorder, error: Exception, key: int) -> None:
     # These may be complaints about the symbol rather than about its value.
     foreign = code.is_library(*map(last.tb_frame.f_globals.get, ("__name__", "__file__")))
     foreign |= isinstance(error, ValueError) and last.tb_frame.f_globals.get("__name__") == "hmlp.ops.mirror"
-    if not deliberate and (message := misuse(str(error))):
+    if not deliberate and (message := misuse(str(error), r.takes_points)):
         r.errors[key] = functools.partial(type(error), f"{r.name}: {message}")
     elif r.refusal or foreign or (isinstance(error, TypeError | RecursionError) and not deliberate):
         r.refuse(f"tracing it raised {type(error).__name__}: {error}")

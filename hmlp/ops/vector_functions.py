@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +20,13 @@ from hmlp.ops.symbol import SCALAR_FUNCTIONS
 from hmlp.ops.vectors import Vector, as_array, as_vector, common_length, element_of, elementwise, fold
 
 _REDUCING = {np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max}
+_TAKE_AN_AXIS = (np.sum, np.prod, np.mean, np.var, np.std, np.min, np.amin, np.max, np.amax, np.any, np.all)
+_WHAT_WORKS = "vectors take arithmetic, ufuncs, np.where, sum, min, max, @ and norm"
 
 
 def on_vectors(r: Recorder, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """A call of a ufunc, one of its methods or one of NumPy's functions, with an array among its arguments."""
-    if not any(map(_varies, args)):
+    if not _varies([*args, *options.values()]):
         r.refuse("it computes with the whole of a captured array")  # NumPy will, once the array is not sealed.
     owner, name = getattr(function, "__self__", None), function.__name__
     if name == "reduce" and owner in _REDUCING:
@@ -31,21 +34,43 @@ def on_vectors(r: Recorder, function: Any, args: Sequence[Any], options: dict[st
     if isinstance(function, np.ufunc) and options.keys() == {"out"} and type(options["out"][0]) is Vector:
         return _in_place(options["out"][0], on_vectors(r, function, args, {}))
     if function in _FUNCTIONS:
-        if options.get("axis") in (0, -1) or options.get("axis", 0) is None:
-            options = {key: value for key, value in options.items() if key != "axis"}
-        return _FUNCTIONS[function](r, *args, **options)
-    if function in SCALAR_FUNCTIONS or (isinstance(function, np.ufunc) and not function.signature and not options):
+        return _whole(r, function, args, dict(options))
+    if isinstance(function, np.ufunc) and not function.signature and not options:
+        return elementwise(r, function, args)
+    if function is np.nan_to_num and not options.get("copy", args[1] if len(args) > 1 else True):
+        r.refuse("it calls nan_to_num in place; leave out copy=False")
+    if function in SCALAR_FUNCTIONS:
+        _check_arguments(r, function, SCALAR_FUNCTIONS[function], args, options)
         count = len(args)
         call = lambda *given: function(*given[:count], **dict(zip(options, given[count:], strict=True)))
         return elementwise(r, call, [*args, *options.values()])
     if isinstance(function, np.ufunc):
-        r.refuse(f"it calls {name} with options, or changes a captured array in place")
-    r.refuse(f"{name} has no form for vectors, which take arithmetic, ufuncs, np.where, sum, min, max, @ and norm")
+        r.refuse(f"it calls {name} with options, or changes an array in place; write d = d + e, not d += e")
+    r.refuse(f"{name} has no form for vectors; {_WHAT_WORKS}")
+
+
+def _whole(r: Recorder, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """One of `_FUNCTIONS`, less the options that say nothing about an array of one axis."""
+    if function in _TAKE_AN_AXIS and len(args) == 2:
+        args, options["axis"] = args[:1], args[1]
+    if options.get("axis") in (None, 0, -1):
+        options.pop("axis", None)
+    keeps_axis = options.pop("keepdims", False)
+    _check_arguments(r, function, _FUNCTIONS[function], args, options)
+    result = _FUNCTIONS[function](r, *args, **options)
+    return _vector(r, result) if keeps_axis else result
+
+
+def _check_arguments(r: Recorder, function: Any, ours: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+    try:
+        inspect.signature(ours).bind(r, *args, **options)
+    except TypeError as error:
+        r.refuse(f"{function.__name__} has no form for vectors with these arguments ({error}); {_WHAT_WORKS}")
 
 
 def _varies(x: Any) -> bool:
     """Whether `x` is known only at run time."""
-    if isinstance(x, list | tuple):
+    if type(x) in (list, tuple):
         return any(map(_varies, x))
     return isinstance(x, Value) or type(x) is Vector or (isinstance(x, Selection) and x.is_indexed)
 
@@ -54,7 +79,7 @@ def _in_place(target: Vector, result: Vector) -> Vector:
     if not np.can_cast(NOMINAL[result.element._kind], NOMINAL[target.element._kind], "same_kind"):
         raise TypeError(f"a {result.element._kind} result cannot be put into a {target.element._kind} vector in place")
     common_length([target, result], "it changes one in place, with", broadcasts=False)
-    target.change(result.element.astype(target.element._kind))
+    target.change(_cast(result, target.element._kind).element)
     return target
 
 
@@ -128,7 +153,7 @@ def _norm(r: Recorder, x: Any, ord: Any = None) -> Any:
     if ord is None or ord == 2:
         return np.sqrt(_total(_squares(x)))
     if ord in (math.inf, -math.inf):
-        return np.max(abs(x)) if ord > 0 else np.min(abs(x))
+        return fold(abs(x), "maximum", 0) if ord > 0 else np.min(abs(x))
     ord = ord if isinstance(ord, int) else float(ord)  # As a Python number, it does not widen float32.
     return _total(_cast(x != 0, NOMINAL[abs(x).element._kind])) if ord == 0 else _total(abs(x) ** ord) ** (1 / ord)
 
@@ -177,6 +202,12 @@ def _copy(r: Recorder, x: Any, dtype: Any = None) -> Vector:
     return Vector(x.element if dtype is None else x.element.astype(dtype), len(x))
 
 
+def _part(r: Recorder, x: Any, *, which: str) -> Vector:
+    x = _vector(r, x)
+    x.is_own = False  # The part is a view of it.
+    return Vector(elementwise(r, getattr(np, which), [x]).element, len(x), is_own=False)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.sum: _sum,
     np.prod: _prod,
@@ -195,11 +226,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.vdot, np.vecdot), functools.partial(_inner, conjugate=True)),
     **dict.fromkeys((np.cross, np.linalg.cross), _cross),
     **dict.fromkeys((np.concatenate, np.hstack), lambda r, pieces: vectors.joined(r, [_vector(r, x) for x in pieces])),
-    np.stack: vectors.of_scalars,
+    np.stack: lambda r, members, *, dtype=None: vectors.of_scalars(r, members, dtype),
     np.zeros_like: lambda r, x, dtype=None: _filled(r, x, 0, dtype),
     np.ones_like: lambda r, x, dtype=None: _filled(r, x, 1, dtype),
     np.full_like: _filled,
-    **dict.fromkeys((np.copy, np.astype), _copy),
+    np.copy: lambda r, x: _copy(r, x),
+    np.astype: _copy,
+    np.real: functools.partial(_part, which="real"),
+    np.imag: functools.partial(_part, which="imag"),
     np.ndim: lambda r, x: x.ndim,
     np.shape: lambda r, x: x.shape,
     np.size: lambda r, x: x.size,
@@ -226,18 +260,19 @@ def builtin_reduction(function: Callable[..., Any], fallback: Callable[..., Any]
     return standin
 
 
-def array_maker(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`np.array` or `np.asarray`, which would look for concrete numbers."""
-
-    def standin(*args: Any, **options: Any) -> Any:
-        given = [*args, *options.values()]
-        members = given[0] if given and isinstance(given[0], list | tuple) else given[:1]
-        found = next((x for x in members if _varies(x) and not isinstance(x, list | tuple)), None)
-        if found is None or isinstance(given[0], Value) or len(args) not in (1, 2) or options.keys() - {"dtype"}:
-            return function(*original(args), **{name: original(x) for name, x in options.items()})
-        r, dtype = found._recorder, original(given[1]) if len(given) > 1 else None
-        if found is not given[0]:
-            return vectors.of_scalars(r, list(members), dtype)
-        return found if function is np.asarray and dtype in (None, found.dtype) else _copy(r, found, dtype)
-
-    return standin
+def undispatched(r: Recorder, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """A call in which NumPy would look for concrete numbers, as `np.array(x)` and `np.sum([a, b])`. Else None."""
+    makes_array = function is np.array or function is np.asarray
+    if not makes_array and not any(function is each for each in _FUNCTIONS):
+        return None
+    args = original(tuple(args))
+    if not args or isinstance(args[0], Value) or not _varies(args[0]):
+        return None
+    if not makes_array:
+        return on_vectors(r, function, args, options)
+    _check_arguments(r, function, _copy, args, options)
+    given, dtype = args[0], args[1] if len(args) > 1 else options.get("dtype")
+    if type(given) in (list, tuple):
+        return vectors.of_scalars(r, given, dtype)
+    is_same = function is np.asarray and (dtype is None or np.dtype(dtype) == given.dtype)
+    return given if is_same else _copy(r, given, dtype)

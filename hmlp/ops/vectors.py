@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp.gate.host import is_array, on_host
+from hmlp.gate.host import by_position, is_array, on_host
 from hmlp.ops import kinds
 from hmlp.ops.builder import TRUE
-from hmlp.ops.captured import Position, Selection, Whole, load
+from hmlp.ops.captured import HostArray, Position, Selection, Whole, load
 from hmlp.ops.compose import fused
 from hmlp.ops.kinds import COMPUTED, INT64, NOMINAL, RANGE
 from hmlp.ops.limits import MAX_UNROLLED
@@ -39,11 +39,7 @@ class Vector(Whole):
         self._recorder, self.element, self.length = element._recorder, element, length
         self.is_own = is_own  # Whether it shares its memory with nothing, so that the op may change it.
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # `isinstance` asks for this.
-        return np.ndarray
-
-    shape = property(lambda self: (self.length,))
+    shape = property(lambda self: (self.length,))  # type: ignore[assignment]
     size = property(lambda self: self.length)
     dtype = property(lambda self: self.element.dtype)
     T = property(lambda self: self)
@@ -73,9 +69,12 @@ class Vector(Whole):
         if type(key) is not slice:
             return self.at(self._position(key))
         taken, self.is_own = range(self.length)[key], False
-        steps = r.math("multiply", index(r, len(taken)), r.const(taken.step, INT64))
-        position = r.math("add", steps, r.const(taken.start, INT64))
-        return Vector(self.element if taken == range(self.length) else self.at(position), len(taken), is_own=False)
+        position = index(r, len(taken))
+        if taken.step != 1:
+            position = r.math("multiply", position, r.const(taken.step, INT64))
+        if taken.start:
+            position = r.math("add", position, r.const(taken.start, INT64))
+        return Vector(self.at(position), len(taken), is_own=False)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         r = self._recorder
@@ -95,11 +94,13 @@ class Vector(Whole):
         if at is None or kind_of(at) not in RANGE or COMPUTED[kind_of(at)].kind == "b":
             r.refuse("it indexes a vector with something other than an integer or a slice; choose with np.where")
         message = f"an index is out of range for a vector of length {self.length}"
+        if not self.length:
+            raise IndexError(message)
         if not isinstance(at, Value):
             if not -self.length <= at < self.length:
                 raise IndexError(f"{message}: {at}")
             return r.const(int(at) % self.length, INT64)
-        inside = r.truth((at >= -self.length) & (at < self.length))
+        inside = r.truth((key >= -self.length) & (key < self.length))
         r.fault(r.negate(inside), IndexError, message)
         node = r.force(at, "int64")
         wrapped = r.select(r.signed(at), r.math("add", node, r.const(self.length, INT64)), node)
@@ -121,13 +122,16 @@ def point(r: Recorder, described: Point) -> Vector:
 def as_array(r: Recorder, x: Any) -> Any:
     """A vector, a `Selection` or an ndarray for anything that NumPy would take as an array. A scalar stays."""
     x = original(x)
-    if operand(x) is not None or type(x) in (Vector, Selection) or isinstance(x, Whole | np.ndarray):
+    if isinstance(x, Whole) or operand(x) is not None:
         return x
-    if isinstance(x, list | tuple) and any(isinstance(member, Value | Whole) for member in x):
-        return of_scalars(r, x)
-    if not is_array(x) and not isinstance(x, list | tuple | range):
+    if isinstance(x, HostArray) or type(x) is np.ndarray:
+        return x.copy() if x.flags.writeable else x  # The op made it, and may yet change it.
+    if isinstance(x, list | tuple | range):
+        is_symbolic = any(isinstance(member, Value | Whole) for member in x)
+        return of_scalars(r, x) if is_symbolic else on_host(x, "a list in an op")
+    if not is_array(x):
         r.refuse(f"it combines a value with an object of type {x.__class__.__name__}")
-    return on_host(x, "an array that an op captured")
+    return by_position(x, 1)
 
 
 def as_vector(r: Recorder, x: Any) -> Any:
@@ -166,10 +170,8 @@ def joined(r: Recorder, pieces: Sequence[Vector]) -> Vector:
             moved = r.math("add", position, r.const(len(piece) - end, INT64))
             within = r.math("minimum", r.math("maximum", moved, within), r.const(len(piece) - 1, INT64))
         value = r.force(piece.at(within), kind)
-        node, end = (
-            value if end == length else r.emit("select", COMPUTED[kind], (inside, value, node)),
-            end - len(piece),
-        )
+        node = value if end == length else r.emit("select", COMPUTED[kind], (inside, value, node))
+        end -= len(piece)
     return Vector(r.symbol(node, kind), length)
 
 
@@ -183,7 +185,7 @@ def common_length(vectors: Sequence[Any], deed: str, *, broadcasts: bool = True)
 
 def elementwise(r: Recorder, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """A function of scalars, applied to the elements of the vectors among `args`. None stays as it is."""
-    args = [x if x is None else as_vector(r, x) for x in args]
+    args = [x if x is None and not isinstance(function, np.ufunc) else as_vector(r, x) for x in args]
     length = common_length([x for x in args if type(x) is Vector], "it combines")
     scalars = [x if type(x) is not Vector else x.element if len(x) == length else x[0] for x in args]
     # The scalar function's faults are about one element. Python raises if any element has one.
@@ -192,8 +194,9 @@ def elementwise(r: Recorder, function: Callable[..., Any], args: Sequence[Any]) 
         result = function(*scalars)
     finally:
         faults, r.faults, r.catches = r.faults, outer, catches
-    for (error, message), condition in faults.items():  # type: ignore[misc]
-        r.fault(fold(Vector(r.symbol(condition, "bool_"), length), "bitwise_or", False)._node, error, message)
+    key: Any  # The error's class and its message.
+    for key, condition in faults.items():
+        r.fault(fold(Vector(r.symbol(condition, "bool_"), length), "bitwise_or", False)._node, *key)
 
     def vector(element: Any) -> Vector:
         kind = kinds.strong(kind_of(element))
