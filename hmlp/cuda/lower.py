@@ -5,13 +5,14 @@ Only op names, dtypes and integers from the graph reach the text. Captured value
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from hmlp.ops.graph import Graph, Node, Op
+from hmlp.ops.loops import Dependence, bodies
 
 # {0}, {1}, ... are the arguments, and {U} is the unsigned type in which integer arithmetic wraps. The
 # result is converted to the node's dtype. What C++ lacks is in scalars.cuh.
@@ -79,7 +80,7 @@ _EXPRESSIONS = {"b": _INTEGER | {"invert": "!{0}"}, "i": _INTEGER, "u": _INTEGER
 
 # Instructions, roughly, for each 4 bytes of width. Anything else takes one.
 _COSTS = {
-    **dict.fromkeys(("input", "const", "param", "bitcast", "absolute", "negative"), 0),
+    **dict.fromkeys(("input", "const", "param", "index", "bitcast", "absolute", "negative"), 0),
     **dict.fromkeys(("load", "divide", "sqrt", "exp", "exp2"), 10),
     **dict.fromkeys("cbrt expm1 log log2 log10 log1p sinh cosh tanh erf hypot logaddexp".split(), 30),
     **dict.fromkeys("arcsin arccos arctan arctan2 arcsinh arccosh arctanh".split(), 40),
@@ -90,9 +91,11 @@ _COSTS = {
 @lru_cache(1024)
 def cost(graph: Graph) -> int:
     """Roughly how many instructions one evaluation takes."""
-    total = sum(_COSTS.get(node.op, 1) * max(node.dtype.itemsize // 4, 1) for node in graph.nodes)
+    costs = [_COSTS.get(node.op, 1) * max(node.dtype.itemsize // 4, 1) for node in graph.nodes]
+    for fold, (body, _) in bodies(graph.nodes).items():
+        costs[fold] = graph.nodes[graph.nodes[fold].args[0]].attr[1] * (1 + sum(costs[n] for n in body))
     # Only in float64 does a minimum that propagates NaN take a second comparison.
-    return total + sum(2 for n in graph.nodes if n.op in ("minimum", "maximum") and n.dtype == np.float64)
+    return sum(costs) + sum(2 for n in graph.nodes if n.op in ("minimum", "maximum") and n.dtype == np.float64)
 
 
 def scalar_type(dtype: np.dtype) -> str:
@@ -138,9 +141,26 @@ def function(name: str, graph: Graph, parameters: Mapping[str, str], first_cell:
         first_cell += count
     declared = "".join(f", {kind} {parameter}" for parameter, kind in parameters.items())
     lines = [f"DEVICE {tuple_type(graph.dtypes)} {name}(const Args& args, int& fault{declared}) {{"]
-    for position, node in enumerate(graph.nodes):
-        kind = scalar_type(node.dtype)
-        lines.append(f"    {kind} n{position} = {kind}({_expression(node, graph, places)});")
+    dependence, loops = Dependence(graph.nodes), bodies(graph.nodes)
+
+    def statements(positions: Iterable[int], running: set[int], indent: str) -> Iterator[str]:
+        """Declares those of the nodes that depend on no index but the running ones."""
+        for position in positions:
+            node, kind = graph.nodes[position], scalar_type(graph.nodes[position].dtype)
+            if node.op == "index" or not dependence.indices(position) <= running:
+                continue
+            if node.op != "fold":
+                yield f"{indent}{kind} n{position} = {kind}({_expression(node, graph, places)});"
+                continue
+            index, element, start = node.args
+            step = Node(node.attr, node.dtype, (position, element))
+            yield f"{indent}{kind} n{position} = n{start};"
+            yield f"{indent}for (i64 n{index} = 0; n{index} < {graph.nodes[index].attr[1]}; ++n{index}) {{"
+            yield from statements(loops[position][0], dependence.indices(position) | {index}, indent + "    ")
+            yield f"{indent}    n{position} = {kind}({_expression(step, graph, places)});"
+            yield f"{indent}}}"
+
+    lines += statements(range(len(graph.nodes)), set(), "    ")
     for number, position in enumerate(graph.faults, first_fault):
         lines.append(f"    fault = min(fault, n{position} ? {number} : NO_FAULT);")
     lines.append(f"    return {{{', '.join(f'n{position}' for position in graph.results)}}};")

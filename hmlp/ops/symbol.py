@@ -10,6 +10,7 @@ import numpy as np
 
 from hmlp.gate.host import is_array
 from hmlp.ops import kinds, ufuncs, weak
+from hmlp.ops.bessel import BESSEL
 from hmlp.ops.errors import as_if_a_point
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.limits import MAX_INDEX_FORKS
@@ -129,7 +130,8 @@ class Symbol(Value):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
-        if any(x is not None and operand(x) is None for x in (*args, *filter(is_array, options.values()))):
+        given = *args, *filter(is_array, options.values())
+        if function is np.interp or any(x is not None and operand(x) is None for x in given):
             return self._recorder.on_vectors(function, args, options)
         if name in _REDUCTIONS and len(args) == 1 and options.keys() <= {"axis"}:
             if not self._recorder.takes_points:
@@ -242,6 +244,14 @@ def _sinc(r: Recorder, x: Any) -> Any:
     return np.sin(y) / y
 
 
+def _i0(r: Recorder, x: Any) -> Any:
+    x = _typed(r, x)
+    if COMPUTED[x._kind].kind == "c":
+        raise TypeError("np.i0 takes no complex numbers")
+    x = x.astype(np.float64) if x._kind in RANGE else x
+    return r.symbol(BESSEL["i0"](r, x._node), x._kind)
+
+
 def _isclose(r: Recorder, x: Any, y: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     y = y * 1.0
     close = (np.less_equal(abs(x - y), atol + rtol * abs(y)) & np.isfinite(y)) | (x == y)
@@ -268,6 +278,7 @@ SCALAR_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.around: _round,
     np.angle: _angle,
     np.sinc: _sinc,
+    np.i0: _i0,
     np.isclose: _isclose,
     np.nan_to_num: _nan_to_num,
     np.real: lambda r, z: z.real,

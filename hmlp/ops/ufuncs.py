@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.ops import kinds
+from hmlp.ops.bessel import BESSEL
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.graph import UFUNCS
 from hmlp.ops.kinds import COMPUTED, RANGE
@@ -104,7 +105,7 @@ def divisor(r: Recorder, x: Any, kind: str) -> int:
 
 
 # Products and roots for these stay within 4 ulp, and overflow only where the power does.
-_SMALL_EXPONENTS = {"f": (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4), "c": (1, 2, 3)}
+_SMALL_EXPONENTS = {"f": (-3, -2.5, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.5, 3, 4), "c": (1, 2, 3)}
 
 
 def power(r: Recorder, base: Any, exponent: Any, kind: str) -> int:
@@ -118,14 +119,27 @@ def power(r: Recorder, base: Any, exponent: Any, kind: str) -> int:
         return r.math("power", x, y)
     if not known or exponent not in _SMALL_EXPONENTS[COMPUTED[kind].kind]:
         return r.math("power", x, r.convert(exponent, kind))
-    small, one = float(exponent.real), r.const(1, COMPUTED[kind])
+    small = float(exponent.real)
+    whole = int(abs(small))
+    if small == -3:
+        return _inverse_product(r, _repeated(r, x, 2), x)
     if small.is_integer():
-        return _repeated(r, x if small >= 0 else r.math("divide", one, x), int(abs(small)))
-    size = r.math("absolute", x)
-    root = r.select(r.test("isinf", x), size, r.math("absolute", r.math("sqrt", x)))  # As pow at -inf and -0.
-    if small > 0:
-        return root if small == 0.5 else r.math("multiply", size, root)
-    return r.math("divide", one if small == -0.5 else r.math("divide", one, size), root)
+        return _repeated(r, x if small >= 0 else _reciprocal(r, x), whole)
+    x = r.select(r.test("equal", x, constant(r, -math.inf, x)), constant(r, math.inf, x), x)  # As pow at -inf.
+    root = r.math("sqrt", x)
+    if whole != 1:  # The root of -0 is -0, and only one more factor of x cancels that sign.
+        root = r.math("absolute", root)
+    if whole == 0:
+        return root if small > 0 else _reciprocal(r, root)
+    rest = _repeated(r, x, whole)
+    return r.math("multiply", rest, root) if small > 0 else _inverse_product(r, rest, root)
+
+
+def _inverse_product(r: Recorder, x: int, y: int) -> int:
+    """1 / (x y) for two powers of one base. It is scaled, since x y may overflow where the result is not yet 0."""
+    is_large = r.test("less", r.const(1, r.dtype(x)), x)
+    scale = r.select(is_large, constant(r, 2.0**-60, x), constant(r, 2.0**60, x))
+    return r.math("divide", scale, r.math("multiply", x, r.math("multiply", scale, y)))
 
 
 def _repeated(r: Recorder, x: int, count: int) -> int:
@@ -234,4 +248,5 @@ _DERIVED: dict[str, Callable[..., int]] = {
     "xlog1py": _times("log1p"),
     "entr": _entr,
     "rel_entr": _rel_entr,
+    **BESSEL,
 }

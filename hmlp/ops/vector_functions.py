@@ -17,6 +17,7 @@ from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE
 from hmlp.ops.mirror import original
 from hmlp.ops.recorder import Recorder, Value, operand
 from hmlp.ops.symbol import SCALAR_FUNCTIONS
+from hmlp.ops.tables import interp
 from hmlp.ops.vectors import Vector, as_array, as_vector, common_length, element_of, elementwise, fold
 
 _REDUCING = {np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max}
@@ -226,6 +227,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.vdot, np.vecdot), functools.partial(_inner, conjugate=True)),
     **dict.fromkeys((np.cross, np.linalg.cross), _cross),
     **dict.fromkeys((np.concatenate, np.hstack), lambda r, pieces: vectors.joined(r, [_vector(r, x) for x in pieces])),
+    np.interp: interp,
     np.stack: lambda r, members, *, dtype=None: vectors.of_scalars(r, members, dtype),
     np.zeros_like: lambda r, x, dtype=None: _filled(r, x, 0, dtype),
     np.ones_like: lambda r, x, dtype=None: _filled(r, x, 1, dtype),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,6 +18,7 @@ from hmlp.cuda.tiling import TABLE, Tiling, forced
 from hmlp.run import run
 from hmlp.semirings import SEMIRINGS
 from tests.support import fuzz
+from tests.support.special import BESSEL, ROWS, TABLES, around, bessel_arguments
 from tests.support.ufuncs import (
     REAL,
     agrees,
@@ -288,6 +290,41 @@ def test_captured_values(place):
         w, M, h = numbers(18, dtype="i2"), numbers(10, 7, seed=int(scale)), numbers(6, dtype="f2")
         got = gkmm(opN, opN, sent(A), sent(B), **ops(scale, place(w)[::-2], place(M).T, place(h)))
         same(got, gkmm_ref(opN, opN, A, B, **ops(scale, w[::-2], M.T, h)))
+
+
+@pytest.mark.parametrize("place", [np.asarray, cp.asarray], ids=["numpy", "cupy"])
+@pytest.mark.parametrize("name", ROWS)
+def test_rows_of_captured_arrays(name, place):
+    A, B, rng = numbers(7, 6, dtype="f8"), numbers(6, 10, dtype="f8"), np.random.default_rng(0)
+    arrays = [rng.normal(size=(rows, 9)) for rows in (7, 10, 9)]
+    on_device, on_host = ROWS[name](*map(place, arrays)), ROWS[name](*arrays)
+    for function, reference in ((gkmm, gkmm_ref), (gkrm, gkrm_ref)):
+        got = function(opN, opN, sent(A), sent(B), opkernel=on_device)
+        same(got, reference(opN, opN, A, B, opkernel=on_host), 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("place", [np.asarray, cp.asarray], ids=["numpy", "cupy"])
+@pytest.mark.parametrize("name", ["even", "nearly even", "uneven", "repeated", "short", "infinite", "one"])
+def test_interp(name, place):
+    table = TABLES[name]
+    x, values = around(table, np.float64)[:, None], np.cos(np.arange(len(table)))
+    xp, fp = place(table), place(values)
+    got = gkmm(opN, opN, sent(x), cp.ones((1, 1)), opkernel=lambda v: np.interp(v, xp, fp, right=-3))
+    same(got, np.interp(x, table, values, right=-3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_bessel_functions_and_constant_powers(dtype):
+    functions = [getattr(scipy.special, name) for name in BESSEL] + [lambda v: v**-1.5, lambda v: v**2.5]
+    x = np.concatenate([bessel_arguments("i0", dtype, 2000), np.array([0, 800, np.inf, np.nan], dtype)])
+    A, B = np.concatenate([x, -x])[:, None], np.ones((1, 1), dtype)
+    on_device, on_host = (
+        gkmm(opN, opN, place(A), place(B), opkernel=lambda v: tuple(f(v) for f in functions))
+        for place in (cp.asarray, np.asarray)
+    )
+    close = 6 * np.finfo(dtype).eps
+    for f, got, want in zip(functions, on_device, on_host, strict=True):
+        same(got, want, close, close / 6 if f.__name__[0] in "jy" else 0)
 
 
 @pytest.mark.parametrize("function", [gkmm, gkrm])

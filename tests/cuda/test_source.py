@@ -22,6 +22,7 @@ from hmlp.ops.graph import Graph, Native, Node, Op, Shortcut
 from hmlp.problem.domains import Band
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store, Weigh
+from tests.support.special import ROWS
 from tests.support.ufuncs import (
     REAL,
     every_ufunc,
@@ -143,6 +144,12 @@ def test_every_feature_compiles(nvrtc, tiling):
         assert (".entry partial" in nvrtc(stored, "sm_75")[0]) == (tiling.split_k > 1)
         weighed = product(opkernel=math.exp)._replace(sink=Weigh(outline(64, 3), outline(64, 3, dtype="f2")))
         assert "add.rn.f64" in nvrtc(weighed)[0]
+
+
+def test_folds_compile(nvrtc):
+    ops = [make(np.ones((64, 9)), np.ones((64, 9)), np.ones((9, 9))) for make in ROWS.values()]
+    ptx, _ = nvrtc(product(opkernel=lambda v, i, j: tuple(op(v, i, j) for op in ops)))
+    assert ".entry product" in ptx
 
 
 def test_an_unknown_opreduce_gives_each_thread_whole_rows(nvrtc):

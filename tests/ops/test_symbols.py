@@ -96,7 +96,7 @@ def test_special_functions(name):
         )
 
 
-@pytest.mark.parametrize("exponent", [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.0, 3, 4])
+@pytest.mark.parametrize("exponent", [-3, -2.5, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.0, 2.5, 3, 4])
 def test_small_exponents_need_no_power(exponent):
     check_op2(lambda a, b: a**exponent, "f4", bool)
     assert "power" not in operations(finish(lambda v: v**exponent))

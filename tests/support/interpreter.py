@@ -25,26 +25,47 @@ def _call(native, dtypes, args):
 
 def evaluate(op, **inputs):
     """The op's results for one element, or the exception of its first fault."""
-    known, members = [], {}
-    for at, (name, dtype, positions, attr) in enumerate(op.graph.nodes):
-        args = [known[position] for position in positions]
-        if name in UFUNCS:
-            assert len({x.dtype for x in args}) == 1, name
-            undefined = name == "power" and dtype.kind == "i" and args[1] < 0
-            value = dtype.type(0) if undefined else getattr(np if hasattr(np, name) else scipy.special, name)(*args)
-        elif name == "call":
-            value, members[at] = _call(op.values[attr[0]], attr[1], args)
-        elif name == "load":
-            assert not args[0] or all(x >= 0 for x in args[1:])
-            value = op.values[attr][tuple(args[1:])] if args[0] else dtype.type(0)
-        else:
-            value = _other(op, name, dtype, attr, args, inputs, members.get(positions[0]) if args else None)
-        assert value.dtype == dtype, (name, value.dtype, dtype)
-        known.append(value)
+    nodes, members, free = op.graph.nodes, {}, []  # For each node, the indices that its value depends on.
+    for at, (name, _, positions, _) in enumerate(nodes):
+        found = {at} if name == "index" else set().union(*[free[position] for position in positions])
+        free.append(found - {positions[0]} if name == "fold" else found)
+
+    def advance(known, end):
+        """Adds the value of each node before `end` whose indices all have one."""
+        for at, (name, dtype, positions, attr) in enumerate(nodes[:end]):
+            if at in known or not free[at] <= known.keys():
+                continue
+            if name == "fold":
+                index, element, start = positions
+                outside, value = {n: x for n, x in known.items() if index not in free[n]}, known[start]
+                for turn in range(nodes[index].attr[1]):
+                    value = getattr(np, attr)(value, advance(outside | {index: np.int64(turn)}, at)[element])
+            else:
+                value = _compute(op, at, [known[position] for position in positions], inputs, members)
+            assert value.dtype == dtype, (name, value.dtype, dtype)
+            known[at] = value
+        return known
+
+    known = advance({}, len(nodes))
     for fault, error in zip(op.graph.faults, op.errors, strict=True):
         if known[fault]:
             raise error()
     return tuple(known[result] for result in op.graph.results)
+
+
+def _compute(op, at, args, inputs, members):
+    name, dtype, positions, attr = op.graph.nodes[at]
+    if name in UFUNCS:
+        assert len({x.dtype for x in args}) == 1, name
+        undefined = name == "power" and dtype.kind == "i" and args[1] < 0
+        return dtype.type(0) if undefined else getattr(np if hasattr(np, name) else scipy.special, name)(*args)
+    if name == "call":
+        status, members[at] = _call(op.values[attr[0]], attr[1], args)
+        return status
+    if name == "load":
+        assert not args[0] or all(x >= 0 for x in args[1:])
+        return op.values[attr][tuple(args[1:])] if args[0] else dtype.type(0)
+    return _other(op, name, dtype, attr, args, inputs, members.get(positions[0]) if args else None)
 
 
 def _other(op, name, dtype, attr, args, inputs, members):

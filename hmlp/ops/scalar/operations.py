@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.extending import get_cython_function_address
 
 from hmlp.ops import kinds, standins
+from hmlp.ops.bessel import BESSEL
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.scalar.internals import cgutils, types
 from hmlp.ops.scalar.numbers import (
@@ -119,6 +122,14 @@ def _integer(c: Code, name: str, member: Any, x: Any, y: Any = None) -> Any:
     return x if name in ("floor", "ceil", "trunc") else None
 
 
+def _from_scipy(c: Code, name: str, x: Any) -> Any:
+    """A call of SciPy's compiled `double name(double, int)`. Only Cython's methods use the second argument."""
+    address = c.context.get_constant(types.uintp, get_cython_function_address("scipy.special.cython_special", name))
+    unused = c.context.get_constant(types.intc, 0)
+    signature = ir.FunctionType(x.type, [x.type, unused.type])
+    return c.builder.call(c.builder.inttoptr(address, signature.as_pointer()), [x, unused])
+
+
 def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Lowering:
     name, names = ufunc.__name__, tuple(map(kind_of, given))
     if name in _ORDERS and all(kind in RANGE for kind in names):
@@ -134,6 +145,8 @@ def _ufunc(typing: Any, ufunc: np.ufunc, given: Sequence[Any]) -> Lowering:
         args = [c.convert(*conversion) for conversion in zip(values, given, members, strict=True)]
         if name in _ON_FLOATS and isinstance(result, types.Float):
             return c.context.compile_internal(c.builder, _ON_FLOATS[name], result(*members), args)
+        if name in BESSEL:
+            return c.cast(_from_scipy(c, name, c.cast(args[0], result, types.float64)), types.float64, result)
         special = _integer(c, name, members[0], *args) if isinstance(members[0], types.Integer) else None
         return c.call(function, members, args, result) if special is None else special
 
