@@ -65,7 +65,10 @@ def _i(p: Polynomial, x: Any, order: int, is_scaled: bool = False) -> Any:
 
 def _k(p: Polynomial, x: Any, order: int, is_scaled: bool = False) -> Any:
     near, far = _singular(p, x, order, "k", 1.0), p("k_far", _mapped(x, "k")) / np.sqrt(x)
-    near, far = (near * _exp(x), far) if is_scaled else (near, far * np.exp(-x))
+    if is_scaled:
+        return np.where(x <= CUTS["k"], near * _exp(x), far)
+    is_large = x > 700  # e^x overflows before the result is 0, so e^64 is taken out of it.
+    far = far / _exp(np.where(is_large, x - 64, x)) * np.where(is_large, math.exp(-64), 1)
     return np.where(x <= CUTS["k"], near, far)
 
 
