@@ -10,7 +10,7 @@ from hmlp.neighbors.functions import Neighbors, knn, radius_neighbors
 from hmlp.ops.errors import PerformanceWarning
 from hmlp.pairs.metric import Metric
 from hmlp.products.primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
-from hmlp.reference import gkmm_ref, gkrm_ref
+from hmlp.reference import gkmm_ref, gkrm_ref, pairwise_ref
 from hmlp.semirings import matmul, shortest_paths
 
 if _typing.TYPE_CHECKING:
@@ -39,6 +39,7 @@ __all__ = [
     "opN",
     "opT",
     "options",
+    "pairwise_ref",
     "pdist",
     "radius_neighbors",
     "shortest_paths",

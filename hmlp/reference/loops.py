@@ -187,7 +187,7 @@ def _promoted(values: Sequence[Any]) -> Any:
         if np.ndim(x) or np.asarray(x).dtype.kind not in "biufc":
             return x
     dtype = np.result_type(*values)
-    if not all(_fits(x, dtype) for x in values):
+    if not all(fits(x, dtype) for x in values):
         dtype = np.promote_types(dtype, np.int64)
     if any(isinstance(x, np.generic) for x in values):
         return dtype.type(1)
@@ -203,7 +203,7 @@ def _plain(value: Any) -> Any:
     return np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)[()]
 
 
-def _fits(x: Any, dtype: np.dtype) -> bool:
+def fits(x: Any, dtype: np.dtype) -> bool:
     if type(x) is int and dtype.kind in "iu":
         return np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
     if isinstance(x, np.generic):
@@ -216,9 +216,9 @@ def _cast(value: Any, dtypes: Sequence[np.dtype], is_forced: bool) -> Any:
     members = list(_members(value))
     if len(members) != len(dtypes):
         raise _Misfit
-    for at, (x, dtype) in enumerate(zip(members, map(_computed, dtypes), strict=True)):
+    for at, (x, dtype) in enumerate(zip(members, map(computed, dtypes), strict=True)):
         if type(x) is not dtype.type:
-            if not is_forced and not _fits(x, dtype):
+            if not is_forced and not fits(x, dtype):
                 raise _Misfit
             members[at] = np.asarray(x).astype(dtype)[()]
     return tuple(members) if isinstance(value, tuple) else members[0]
@@ -228,7 +228,7 @@ def _members(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _computed(dtype: np.dtype) -> np.dtype:
+def computed(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype.type is np.float16 else native(dtype)
 
 
@@ -242,4 +242,4 @@ def _acc_dtypes(acc_dtype: Any) -> list[np.dtype]:
 
 def _elements(operand: np.ndarray, conjugate: bool, acc: list[np.dtype]) -> np.ndarray:
     widens = len(acc) == 1 and np.can_cast(operand.dtype, acc[0])
-    return (operand.conj() if conjugate else operand).astype(_computed(acc[0] if widens else operand.dtype))
+    return (operand.conj() if conjugate else operand).astype(computed(acc[0] if widens else operand.dtype))

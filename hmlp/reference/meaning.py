@@ -12,7 +12,9 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -29,6 +31,7 @@ _IN_SCIPY = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"
 # Their functions expect Python's own `math`, as do those of the standard library.
 _LIBRARIES = frozenset("hmlp numpy scipy numba llvmlite pandas sklearn torch jax cupy".split())
 _STANDARD_LIBRARY = (os.path.dirname(functools.__file__), "<frozen ")
+_KEEPS_FLOAT16 = ContextVar("keeps_float16", default=False)
 
 
 def meaning(op: Function) -> Function:
@@ -36,6 +39,16 @@ def meaning(op: Function) -> Function:
     if op is operator.add or op is np.add:
         return functools.partial(_add, op)
     return _callee(op)
+
+
+@contextmanager
+def keeping_float16() -> Iterator[None]:
+    """Inside the block a ufunc may give float16, which shows the type that NumPy would give a result."""
+    token = _KEEPS_FLOAT16.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_FLOAT16.reset(token)
 
 
 def _add(add: Function, x: Any, y: Any) -> Any:
@@ -89,7 +102,7 @@ def _redirected_code(code: CodeType, filename: str) -> CodeType:
 def _without_float16(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
     result = ufunc(*args, **options)
     is_half = type(result[0] if isinstance(result, tuple) else result) is np.float16
-    return ufunc(*args, dtype=np.float32) if is_half and not options else result
+    return ufunc(*args, dtype=np.float32) if is_half and not options and not _KEEPS_FLOAT16.get() else result
 
 
 def _is_numpy(x: Any) -> bool:
