@@ -109,6 +109,10 @@ class Whole(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         return self._recorder.on_vectors(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
 
+    def __pow__(self, exponent: Any) -> Any:
+        is_square = type(exponent) is int and exponent == 2  # As an ndarray does it, so that bools give int8.
+        return np.square(self) if is_square else np.power(self, exponent)
+
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return self._recorder.on_vectors(function, args, options)
 

@@ -107,14 +107,14 @@ def _of_lists(call: Callable[..., Any], X: Any, Y: Any, reduce: Any) -> list[Any
     def each(side: Any, name: str) -> list[np.ndarray]:
         if _is_list(side):
             return [_points(member, f"{name}[{at}]") for at, member in enumerate(side)]
-        if (side := _points(side, name)).ndim != 2:
-            raise ValueError(f"{name} goes with a list, so it must be 2-D or a list, but has shape {side.shape}")
-        return [side] * counts[0]
+        if (side := _points(side, name)).shape[:-2] not in ((), (counts[0],)):
+            raise ValueError(f"the batches do not match: a list has {counts[0]} members and {name} is {side.shape}")
+        return [side] * counts[0] if side.ndim == 2 else list(side)
 
     alike: dict[Any, list[_Member]] = {}  # f gives one type for members of the same dtypes and widths.
     for batch, (x, y) in enumerate(zip(each(X, "X"), each(Y, "Y"), strict=True)):
         alike.setdefault((x.dtype.type, y.dtype.type, x.shape[1], y.shape[1]), []).append(_Member(batch, x, y))
-    results = {}
+    results: dict[int, Any] = {}
     for members in alike.values():
         results |= dict(zip([member.batch for member in members], _results(call, members, reduce), strict=True))
     return [results[batch] for batch in range(counts[0])]

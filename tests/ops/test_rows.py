@@ -60,6 +60,11 @@ def test_rows_in_a_reduction_over_a_stack():
         np.testing.assert_array_equal(function(*arguments, opkernel=opkernel), expected, strict=True)
 
 
+def test_the_square_of_bools_has_numpys_dtype():
+    P = np.ones((m, 6), bool)
+    assert hmlp.gkmm("N", "T", A, B, opkernel=lambda v, i, j: (P[i] ** 2).max()).dtype == (P**2).dtype
+
+
 def test_a_graph_does_not_grow_with_the_rows():
     sizes = {len(finish(spellings(d)["matrix"], float).graph.nodes) for d in (9, 5000)}
     assert len(sizes) == 1
