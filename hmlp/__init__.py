@@ -10,6 +10,7 @@ from hmlp.neighbors.functions import Neighbors, knn, radius_neighbors
 from hmlp.ops.errors import PerformanceWarning
 from hmlp.pairs.metric import Metric
 from hmlp.products.primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
+from hmlp.programs.function import Histogram, TopK, pairwise
 from hmlp.reference import gkmm_ref, gkrm_ref, pairwise_ref
 from hmlp.semirings import matmul, shortest_paths
 
@@ -18,10 +19,12 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "Blocking",
+    "Histogram",
     "KernelOperator",
     "Metric",
     "Neighbors",
     "PerformanceWarning",
+    "TopK",
     "add",
     "cdist",
     "explain",
@@ -39,6 +42,7 @@ __all__ = [
     "opN",
     "opT",
     "options",
+    "pairwise",
     "pairwise_ref",
     "pdist",
     "radius_neighbors",

@@ -14,7 +14,7 @@ from hmlp.cuda.tiling import Limits, Tiling, Work, choose
 from hmlp.gate.arrays import Array
 from hmlp.microkernels.memory import computed_as
 from hmlp.ops import rewrite
-from hmlp.ops.compose import weighted_sums
+from hmlp.ops.compose import sum_of_products, weighted_sums
 from hmlp.ops.graph import Algebra, Op
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store, Weigh
@@ -43,9 +43,12 @@ def launches(problem: Problem, limits: Limits, address: Callable[[Array], int]) 
 
 
 def _weighted(algebra: Algebra, sink: Weigh) -> Iterator[tuple[Algebra, Sequence[Array]]]:
-    for first in range(0, sink.out.shape[1], _SUMS):
-        weights = sink.weights[:, first : first + _SUMS]
-        columns = [sink.out[:, first + r, None] for r in range(weights.shape[1])]
+    """For the sum of value * weight."""
+    (all_weights,), (out,) = sink.weights, sink.out
+    assert algebra.reduce is sum_of_products(all_weights.dtype)
+    for first in range(0, out.shape[1], _SUMS):
+        weights = all_weights[:, first : first + _SUMS]
+        columns = [out[:, first + r, None] for r in range(weights.shape[1])]
         yield algebra._replace(reduce=weighted_sums(weights)), columns
 
 

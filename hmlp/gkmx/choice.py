@@ -12,6 +12,7 @@ from hmlp.gkmx.blocks import Tile
 from hmlp.gkmx.settings import Blocking
 from hmlp.jit.cpu import Cpu
 from hmlp.jit.ir import U8
+from hmlp.microkernels.lanes import bundle
 from hmlp.microkernels.lower import cost
 from hmlp.microkernels.memory import computed_as
 from hmlp.microkernels.sweep import Ending, Microkernel
@@ -48,7 +49,7 @@ class _Side(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.prepare.dtypes[0]
+        return bundle(self.prepare.dtypes)
 
 
 class Workload(NamedTuple):
@@ -109,6 +110,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         start=tuple(array.dtype for array in problem.start or ()),
         ending=ending,
         is_restricted=problem.is_restricted,
+        is_banded=problem.is_restricted and not isinstance(problem.domain, Ranges),
         reading=reading,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
@@ -122,7 +124,7 @@ def _stages(problem: Problem, shape: Shape) -> tuple[Graph, _Side, _Side]:
         name: (operand.prepare or identity("x", (computed_as(operand.arrays[0].dtype),))).graph
         for name, operand in operands.items()
     }
-    if not problem.shortcut and problem.b.packed is None:
+    if not problem.shortcut and problem.b.packed is None and all(len(g.results) == 1 for g in prepares.values()):
         if as_bytes := on_bytes(step):  # LLVM keeps vectors of bools badly across a loop.
             step = as_bytes
             prepares |= {name: then_cast(prepares[name], U8) for name in operands if name in step.inputs}
@@ -136,7 +138,8 @@ def _costs(work: Workload, step: Graph, element: np.dtype) -> Costs:
     algebra, sink = work.largest.algebra, work.largest.sink
     ending = [algebra.finish.graph, *([algebra.reduce.step.graph] if algebra.reduce else [])]
     weight = max(4, step.dtypes[0].itemsize, element.itemsize) // 4
-    per_term, per_pair = weight * max(1, cost(step)), weight * (8 + sum(map(cost, ending)) + sink.work)
+    per_term = weight * max(1, cost(step))
+    per_pair = weight * (8 + cost(ending[0]) + sink.repeats * sum(map(cost, ending[1:])))
     per_element = 16 * weight  # To read it from memory.
     total = work.terms * per_term + work.pairs * per_pair + work.elements * per_element
     return Costs(per_term, per_pair, total, any(node.op == "call" for g in (step, *ending) for node in g.nodes))
@@ -155,7 +158,7 @@ def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, reques
 
 def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | None:
     sources = tuple(array.dtype for array in side.operand.arrays)
-    is_plain = side.prepare == identity("x", sources).graph and sources[0].kind != "c"
+    is_plain = side.prepare == identity("x", sources[:1]).graph and len(sources) == 1 and sources[0].kind != "c"
     if side.operand.packed is not None or (is_plain and hazard is None):
         return None
     return Converter(sources, None if is_plain else side.prepare, hazard, lanes)

@@ -62,7 +62,7 @@ def _open_task(job: Any, worker: Any, task: int) -> None:
     row_index, rest = _take_span(entry.rows, rest, worker.rows)
     depth_index, rest = _take_span(entry.depth, rest, worker.depth)
     i_index, j_index = (row_index, lane_index) if job.lanes_along_j else (lane_index, row_index)
-    worker.frame.batch = entry.first_batch + rest
+    worker.frame.batch, worker.frame.block = entry.first_batch + rest, i_index
     _place_views(
         job, worker, raw.address_of(entry) + ENTRY_BYTES, depth_index if job.parts_along_depth else j_index, rest
     )

@@ -146,7 +146,10 @@ def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocki
     kernel, along_j = code.kernel, code.kernel.ending.lanes_along_j
     workers = threads if chosen else max(1, min(threads, code.costs.total // THREAD_WORK))
     lanes, rows = (shape.n, shape.m) if along_j else (shape.m, shape.n)
-    tiles_bytes = min(TILES_BYTES, ALL_TILES_BYTES // workers)
+    # The blocks of a `Ranges` task set the order of a tally's additions, so they must not follow the threads.
+    tiles_bytes = (
+        TILES_BYTES // 8 if isinstance(problems[0].domain, Ranges) else min(TILES_BYTES, ALL_TILES_BYTES // workers)
+    )
     mc, nc, kc = _blocks(code, cpu, lanes, rows, depth, tiles_bytes)
     chunk = round_up(rows, mc)
     if depth > kc:

@@ -9,10 +9,7 @@ import numpy as np
 
 from hmlp.gate.arrays import Array
 from hmlp.kernels.terms import Kernel, Term
-
-# The running peak moves only when an exponent passes it by more than this. Each move then shrinks the total
-# so far by a factor of e at least, so the rounding errors of a long rising row do not pile up.
-_SLACK = 1.0
+from hmlp.programs.monoids import scaled_sum
 
 # Up to this many instructions, measuring each pair twice costs less than keeping a running peak.
 _CHEAP_MEASURE = 12
@@ -110,15 +107,6 @@ def _peaks(kernel: Kernel) -> Array:
 
 def _greater(c: Any, x: Any) -> Any:
     return x if x > c else c
-
-
-def scaled_sum(c: Any, x: Any) -> Any:
-    """The sum of two numbers, each given as (exponent, factor), for one exp."""
-    (peak, total), (exponent, factor) = c, x
-    gap = exponent - peak
-    rises = gap > _SLACK
-    ratio = np.exp(np.where(rises, -gap, gap))  # An `if` would trace one exp on each side.
-    return np.where(rises, exponent, peak), total * np.where(rises, ratio, 1) + factor * np.where(rises, 1, ratio)
 
 
 def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:

@@ -12,7 +12,7 @@ from hmlp.gate.arrays import Array
 from hmlp.gate.outputs import allocate
 from hmlp.microkernels.lower import cost
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
-from hmlp.ops.compose import followed
+from hmlp.ops.compose import followed, sum_of_products
 from hmlp.ops.graph import Algebra
 from hmlp.ops.rewrite import transposed, with_bounded_exp
 from hmlp.problem.problem import Operand, Problem, Sink
@@ -120,7 +120,8 @@ class Kernel(NamedTuple):
             column = weights[:, 0]
             run(self.problem(lambda t, i, j: term(t, i, j) * column[j], Reduce((out[:, 0],))))
         else:
-            run(self.problem(term, Weigh(weights, out)))
+            problem = self.problem(term, Weigh((weights,), (out,)))
+            run(problem._replace(algebra=problem.algebra._replace(reduce=sum_of_products(weights.dtype))))
         return out
 
     def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:

@@ -1,4 +1,4 @@
-"""The epilogues: a finished tile is stored, folded, weighted or searched."""
+"""The epilogues: a finished tile is stored, folded, counted or searched."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hmlp.microkernels.frame import HIT_BYTES, Hit
 from hmlp.microkernels.lanes import Planes, plane_dtypes
 from hmlp.microkernels.lower import cost
 from hmlp.microkernels.memory import Members, copy_element, read, write
-from hmlp.microkernels.sweep import FLOAT32_RUN, Epilogue, Microkernel, Sweep, named
+from hmlp.microkernels.sweep import Epilogue, Microkernel, Sweep, named
 
 _CHEAP_FINISH = 12  # Instructions that are worth doing twice to save a tile's trip through memory.
 
@@ -50,19 +50,18 @@ class StoreTiles(Epilogue):
                     copy_element(address + lane * array.lane_stride, spilled + lane * dtype.itemsize, dtype.itemsize)
 
 
-class StoreTriangle(StoreTiles):
-    """Writes the strict upper triangle of a matrix of `sink_extent` rows, row after row. Lanes run along j."""
+class StoreRows(StoreTiles):
+    """Writes (i, j) to place offsets[i] + j of flat arrays, which the int64 offsets follow. Lanes run along j."""
 
     streams_out = False
     prefetch, destination = Epilogue.prefetch, Epilogue.destination
 
     def _address(self, number: int, row: Value) -> Value:
-        array, extent = self.arrays[number], self.sweep.shared.sink_extent
-        position = ((2 * extent - 3 - row) * row >> 1) - 1 + self.sweep.first_lane
-        return array.address + position * array.lane_stride
+        array, offset = self.arrays[number], (self.further(0).address + row * I64.itemsize).load(I64)
+        return array.address + (offset + self.sweep.first_lane) * array.lane_stride
 
 
-class _Fold(Epilogue):
+class Folding(Epilogue):
     """Runs `opreduce`: on the kept state itself, or in short runs that are merged into a wider total."""
 
     def __init__(self, sweep: Sweep) -> None:
@@ -70,6 +69,14 @@ class _Fold(Epilogue):
         reduce, self.total = self.kernel.ending.reduce, self.kernel.ending.total
         assert reduce is not None
         self.scope, self.run_planes = sweep.pair_scope(reduce, "reduce"), list(map(plane_dtypes, reduce.dtypes))
+
+    def _read(self, place: Sequence[Value]) -> list[Planes]:
+        """The kept state, from each member's address."""
+        return [read(address, dtype, self.kernel.lanes) for address, dtype in zip(place, self.dtypes, strict=True)]
+
+    def _write(self, place: Sequence[Value], state: Sequence[Planes]) -> None:
+        for address, dtype, member in zip(place, self.dtypes, state, strict=True):
+            self.write_lanes(address, dtype, member)
 
     def _begin_run(self, kept: Sequence[Planes]) -> Sequence[Planes]:
         if self.total is None:
@@ -87,97 +94,57 @@ class _Fold(Epilogue):
         return self.sweep.scope(self.total[0], "reduce").given(named("c", kept) | named("x", widened)).results
 
 
-def _chosen(mask: Value, new: Sequence[Planes], old: Sequence[Planes]) -> list[Planes]:
+def chosen(mask: Value, new: Sequence[Planes], old: Sequence[Planes]) -> list[Planes]:
     return [tuple(map(mask.select, after, before)) for after, before in zip(new, old, strict=True)]
 
 
-class FoldRows(_Fold):
+class FoldRows(Folding):
     """Lanes run along i, so each lane folds its j in order. The arrays have a spare sliver at their end."""
 
     sums_rows = True
 
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(sweep)
-        self.places = [
-            (array.address + sweep.first_lane * dtype.itemsize, dtype)
-            for array, dtype in zip(self.arrays, self.dtypes, strict=True)
-        ]
-        self.kept = Members([read(address, dtype, self.kernel.lanes) for address, dtype in self.places])
+        self.place = [x.address + sweep.first_lane * d.itemsize for x, d in zip(self.arrays, self.dtypes, strict=True)]
+        self.kept = Members(self._read(self.place))
 
     def consume(self, first: Value, rows: Value) -> None:
         state = Members(self._begin_run(self.kept.get()))
         for row, values in self.sweep.finished_rows(first, rows):
             exists, old = self.sweep.exists(row), state.get()
             new = self._step(old, values, exists)
-            state.set(_chosen(exists, new, old) if self.kernel.is_restricted else new)
+            state.set(chosen(exists, new, old) if self.kernel.is_banded else new)
         self.kept.set(self._end_run(self.kept.get(), state.get()))
 
     def close(self) -> None:
-        mask = self.sweep.live if self.kernel.is_restricted else None  # Dead lanes may be another block's.
-        for (address, dtype), member in zip(self.places, self.kept.get(), strict=True):
-            write(address, dtype, member, self.kernel.lanes, mask)
+        self._write(self.place, self.kept.get())
 
 
-class FoldLanes(_Fold):
+class FoldLanes(Folding):
     """Lanes run along j, and each row keeps one state for each lane. For few rows and a known op."""
 
     def consume(self, first: Value, rows: Value) -> None:
-        lanes = self.kernel.lanes
         for row, values in self.sweep.finished_rows(first, rows):
-            addresses, exists = (
-                [array.address + row * array.row_stride for array in self.arrays],
-                self.sweep.exists(row),
-            )
-            old = [read(address, dtype, lanes) for address, dtype in zip(addresses, self.dtypes, strict=True)]
+            place, exists = [array.address + row * array.row_stride for array in self.arrays], self.sweep.exists(row)
+            old = self._read(place)
             new = self._end_run(old, self._step(self._begin_run(old), values, exists))
-            for address, dtype, member in zip(addresses, self.dtypes, _chosen(exists, new, old), strict=True):
-                write(address, dtype, member, lanes)
+            self._write(place, chosen(exists, new, old))
 
 
-class WeighRows(Epilogue):
-    """Collects the sweep's values, then multiplies them by `sink_extent` columns of weights. Lanes run along i.
-
-    The arrays are the float64 totals, over (i, column), and the weights, over (column, j).
-    """
-
-    sums_rows = True
-
-    def __init__(self, sweep: Sweep) -> None:
-        super().__init__(sweep)
-        self.dtype, self.values = self.dtypes[1], sweep.frame.buffer
-        self.pitch = self.kernel.lanes * self.dtype.itemsize
-
-    @staticmethod
-    def buffer_bytes(kernel: Microkernel, rows: int, lanes: int) -> int:
-        return rows * kernel.lanes * kernel.ending.dtypes[1].itemsize
+class CountBins(Epilogue):
+    """The values are an int64 bin, and perhaps a weight. The array is over (block of rows, bin); lanes run along j."""
 
     def consume(self, first: Value, rows: Value) -> None:
-        for row, ((value,),) in self.sweep.finished_rows(first, rows):
-            (self.values + (row - self.sweep.first_row) * self.pitch).store(value.broadcast(self.kernel.lanes))
-
-    def _multiply(self, column: Value, count: int) -> None:
-        sweep, lanes, (totals, weights) = self.sweep, self.kernel.lanes, self.arrays
-        run, is_restricted = FLOAT32_RUN if self.dtype.itemsize == 4 else 1 << 30, self.kernel.is_restricted
-        with self.code.loop(0, sweep.rows, run) as begin:
-            sums = [Variable(self.code.constant(0, self.dtype, lanes)) for _ in range(count)]
-            with self.code.loop(begin, (begin + run).intrinsic("smin", sweep.rows)) as n:
-                row, value = sweep.first_row + n, (self.values + n * self.pitch).load(self.dtype, lanes)
-                for offset, total in enumerate(sums):
-                    new = value.fma(weights.at(column + offset, row).load(self.dtype), total.get())
-                    total.set(sweep.exists(row).select(new, total.get()) if is_restricted else new)
-            for offset, total in enumerate(sums):
-                address = totals.at(sweep.first_lane, column + offset)
-                new = address.load(F64, lanes) + total.get().cast(F64)
-                write(address, F64, (new,), lanes, sweep.live if is_restricted else None)
-
-    def close(self) -> None:
-        """Takes as many columns at a time as the tile has rows, then the rest by powers of two."""
-        done, columns = self.code.constant(0, I64), self.sweep.shared.sink_extent
-        for count in [self.kernel.rows, *(n for n in (8, 4, 2, 1) if n < self.kernel.rows)]:
-            end = columns - (columns - done) % count
-            with self.code.loop(done, end, count) as column:
-                self._multiply(column, count)
-            done = end
+        (array,), (dtype,), code, lanes = self.arrays, self.dtypes, self.code, self.kernel.lanes
+        bins = array.address + self.sweep.frame.block * array.row_stride
+        for row, values in self.sweep.finished_rows(first, rows):
+            places, weights = code.buffer(lanes * I64.itemsize), code.buffer(lanes * dtype.itemsize)
+            places.store(values[0][0].broadcast(lanes))
+            if len(values) > 1:
+                weights.store(values[1][0].broadcast(lanes))
+            with code.loop(*self.sweep.lanes_of(row)) as lane:
+                total = bins + (places + lane * I64.itemsize).load(I64) * dtype.itemsize
+                total.store(total.load(dtype) + ((weights + lane * dtype.itemsize).load(dtype) if values[1:] else 1))
 
 
 class CollectHits(Epilogue):

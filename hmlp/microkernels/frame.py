@@ -58,6 +58,7 @@ class Frame(Structure):
     is_first_pass: int
     is_last_pass: int
     batch: int
+    block: int  # Of `Ranges`.
     buffer: Address  # The epilogue's scratch,
     buffered: int  # and the bytes that it has left there.
     faults: Slots  # 0, or 1 + the number of the fault that the op met.

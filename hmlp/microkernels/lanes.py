@@ -14,7 +14,19 @@ from hmlp.jit.ir import F64, I64, Value, Variable
 Planes = tuple[Value, ...]  # A real value is one plane; a complex value is (real, imaginary).
 
 
+def bundle(dtypes: Sequence[np.dtype]) -> np.dtype:
+    """The dtype of an operand's element that has these members, which are all of one dtype."""
+    return dtypes[0] if len(dtypes) == 1 else np.dtype((dtypes[0], len(dtypes)))
+
+
+def unbundled(planes: Planes, dtype: np.dtype) -> list[Planes]:
+    count = len(plane_dtypes(dtype.base))
+    return [planes[first : first + count] for first in range(0, len(planes), count)]
+
+
 def plane_dtypes(dtype: np.dtype) -> tuple[np.dtype, ...]:
+    if dtype.shape:
+        return plane_dtypes(dtype.base) * dtype.shape[0]
     return (np.dtype(f"f{dtype.itemsize // 2}"),) * 2 if dtype.kind == "c" else (dtype,)
 
 

@@ -12,8 +12,8 @@ from hmlp.jit.records import Fields, offset
 from hmlp.microkernels.frame import VIEW_BYTES, Frame, Shared, Slots, View
 from hmlp.microkernels.lanes import Planes
 from hmlp.microkernels.lower import Scope, cost
-from hmlp.microkernels.memory import load_members
-from hmlp.ops.graph import Graph
+from hmlp.microkernels.memory import load_members, write
+from hmlp.ops.graph import Graph, operand_name
 from hmlp.ops.rewrite import guarded
 
 _WORTH_INTERLEAVING = range(16, 120)  # Costs of a row: a long chain, yet quick to compile many times.
@@ -33,6 +33,9 @@ class Ending(NamedTuple):
     reduce: Graph | None = None  # `opreduce`, for an epilogue that folds.
     # Where that keeps its total in wider dtypes: the merge of a short run into the total, and a run's start.
     total: tuple[Graph, float] | None = None
+    # For a second product: the dtypes of its packed weights, and how many of their columns a sliver has.
+    weights: tuple[np.dtype, ...] = ()
+    group: int = 0
 
 
 class Microkernel(NamedTuple):
@@ -42,7 +45,7 @@ class Microkernel(NamedTuple):
     step_slot: str  # "step" or "shortcut".
     finish: Graph
     state: tuple[np.dtype, ...]  # Of the members of v.
-    lane_dtype: np.dtype  # Of the packed operands.
+    lane_dtype: np.dtype  # Of the packed operands. An element with several members is a `bundle`.
     row_dtype: np.dtype
     rows: int  # The tile.
     lanes: int
@@ -50,7 +53,8 @@ class Microkernel(NamedTuple):
     vector: int  # Lanes in one register; `lanes` is this times a power of two.
     start: tuple[np.dtype, ...]  # Of the arrays that v starts from, if any.
     ending: Ending
-    is_restricted: bool  # Whether the domain leaves pairs out.
+    is_restricted: bool  # Whether the domain leaves pairs out,
+    is_banded: bool  # and whether it does so within a sweep.
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
@@ -74,6 +78,10 @@ class Array(NamedTuple):
 
 def named(prefix: str, members: Sequence[Planes]) -> dict[str, Planes]:
     return {f"{prefix}{n}": member for n, member in enumerate(members)}
+
+
+def operand_inputs(side: str, members: Sequence[Planes]) -> dict[str, Planes]:
+    return {operand_name(side, n): member for n, member in enumerate(members)}
 
 
 def scope(graph: Graph, slot: Value | int, frame: Value, shared: Value, live: Value | None) -> Scope:
@@ -113,18 +121,18 @@ class Sweep:
 
     def pair_scope(self, graph: Graph, slot: str) -> Scope:
         """For an op that must raise nothing outside the domain. It is to be given `exists` as an input."""
-        return self.scope(guarded(graph) if self.kernel.is_restricted else graph, slot)
+        return self.scope(guarded(graph) if self.kernel.is_banded else graph, slot)
 
     def lanes_of(self, row: Value) -> tuple[Value, Value]:
         """Where the lanes whose pairs exist begin and end, in this row."""
-        if not self.kernel.is_restricted:
+        if not self.kernel.is_banded:
             return self.code.constant(0, I64), self.lanes
         begin, end = ((row + bound).intrinsic("smax", 0).intrinsic("smin", self.lanes) for bound in self._band)
         return begin, end
 
     def exists(self, row: Value) -> Value:
         """The same as a mask."""
-        if not self.kernel.is_restricted:
+        if not self.kernel.is_banded:
             return self.live
         begin, end = self.lanes_of(row)
         return (self._lane_numbers >= begin.cast(I32)) & (self._lane_numbers < end.cast(I32))
@@ -140,7 +148,7 @@ class Sweep:
         """Evaluates the part of `opkernel` that all rows of the sweep share."""
         name = "j" if self.kernel.ending.lanes_along_j else "i"
         index = self.code.vector(range(self.kernel.lanes), I64) + self.first_lane
-        inputs = {name: (index,), "batch": (self.frame.batch,)}
+        inputs = {name: (index,), "batch": (self.frame.batch,), "block": (self.frame.block,)}
         self._finish = self.pair_scope(self.kernel.finish, "finish").given(inputs, consecutive=name)
 
     def finished(self, row: Value, state: Sequence[Planes]) -> Sequence[Planes]:
@@ -184,6 +192,15 @@ class Epilogue:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.code, self.kernel, self.dtypes = sweep, sweep.code, sweep.kernel, sweep.kernel.ending.dtypes
         self.arrays = [sweep.array(len(sweep.kernel.start) + n) for n in range(len(self.dtypes))]
+
+    def further(self, number: int) -> Array:
+        """One of the sink's arrays after those that `dtypes` describes."""
+        return self.sweep.array(len(self.kernel.start) + len(self.dtypes) + number)
+
+    def write_lanes(self, address: Value, dtype: np.dtype, value: Planes) -> None:
+        """To an array with a spare sliver at its end. Under `Ranges`, dead lanes along i may be another block's."""
+        is_shared = self.kernel.is_restricted and not self.kernel.ending.lanes_along_j
+        write(address, dtype, value, self.kernel.lanes, self.sweep.live if is_shared else None)
 
     @staticmethod
     def buffer_bytes(kernel: Microkernel, rows: int, lanes: int) -> int:

@@ -19,10 +19,10 @@ import numpy as np
 
 from hmlp.jit.ir import I64, Function, Value, Variable
 from hmlp.jit.transpose import joined, transposed
-from hmlp.microkernels.lanes import Planes, plane_dtypes
+from hmlp.microkernels.lanes import Planes, plane_dtypes, unbundled
 from hmlp.microkernels.lower import Scope, cast
 from hmlp.microkernels.memory import Members, copy_element, load_members, read, store_members
-from hmlp.microkernels.sweep import Microkernel, Sweep, named
+from hmlp.microkernels.sweep import Microkernel, Sweep, named, operand_inputs
 
 Tile = Sequence[Sequence[Planes]]  # For each row, the members of v.
 
@@ -155,11 +155,13 @@ class _Registers:
         """One step for the whole tile, from the lane operand's `vector` and the row operand's at `scalars`."""
         kernel, plane_size = self.kernel, plane_dtypes(self.kernel.row_dtype)[0].itemsize
         lane_name, row_name = ("b", "a") if kernel.ending.lanes_along_j else ("a", "b")
-        columns = [step.given({lane_name: _cut(vector, piece)}) for piece in self.pieces]
+        pieces = [unbundled(_cut(vector, piece), kernel.lane_dtype) for piece in self.pieces]
+        columns = [step.given(operand_inputs(lane_name, members)) for members in pieces]
         for n, row in enumerate(self.rows):
             (scalar,) = load_members(scalars + n * plane_size, [kernel.row_dtype], 1, kernel.rows)
+            inputs = operand_inputs(row_name, unbundled(scalar, kernel.row_dtype))
             for column, state in zip(columns, row, strict=True):
-                state.set(column.given({row_name: scalar} | named("v", state.get())).results)
+                state.set(column.given(inputs | named("v", state.get())).results)
 
     def tile(self) -> Tile:
         def whole(pieces: Sequence[Planes]) -> Planes:

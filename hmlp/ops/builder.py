@@ -55,7 +55,7 @@ class Builder:
             return x
         if op == "const" and attr in (0, 1):
             return self.const(attr, dtype)
-        if op == "cast" and _exact(self.dtype(args[0]), source):
+        if op == "cast" and is_exact(self.dtype(args[0]), source):
             inner = self.dtype(args[0])
             if inner == dtype or np.can_cast(inner, dtype):
                 return self.cast(args[0], dtype)
@@ -182,7 +182,7 @@ class Builder:
 FALSE, TRUE = 0, 1
 
 
-def _exact(source: np.dtype, target: np.dtype) -> bool:
+def is_exact(source: np.dtype, target: np.dtype) -> bool:
     rounds = source.kind in "iu" and source.itemsize == 8 and target.kind in "fc"
     return np.can_cast(source, target) and not rounds
 

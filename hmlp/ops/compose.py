@@ -81,6 +81,15 @@ def _followed(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]
     return b.finish(results, faults + more_faults)
 
 
+@functools.cache
+def sum_of_products(dtype: np.dtype) -> Fold:
+    """The fold of a `Weigh` that adds up value * weight."""
+    b = Builder()
+    total, value, weight = (b.emit("input", dtype, (), name) for name in ("c0", "x0", "b"))
+    step, merge = (b.finish([x], ())[0] for x in (b.math("fma", value, weight, total), b.math("add", total, value)))
+    return Fold(Op(step), (dtype.type(0),), "add", (dtype.type(0),), Op(merge))
+
+
 def weighted_sums(weights: Any) -> Fold:
     """The fold over j whose member r adds up `x0 * weights[j, r]`."""
     step, merge = _weighted_sums(weights.dtype, weights.shape[1])

@@ -7,7 +7,7 @@ Dtypes are native bool, integers, float32, float64, complex64 and complex128.
 =========  ======================  ============================================================
 op         args                    meaning
 =========  ======================  ============================================================
-input                              `attr` names it: a, b, p, i, j, batch, exists, v0.., c0.., x0..
+input                              `attr` names it: a, b, a1.., b1.., p, i, j, batch, block, exists, v0.., c0.., x0..
 const                              the Python int `attr`, converted to the dtype
 param                              the NumPy scalar `Op.values[attr]`
 load       guard, index...         `Op.values[attr][index]` where guard holds, else anything. The
@@ -51,6 +51,11 @@ UFUNCS = frozenset(
     erf erfc gamma gammaln
     """.split()
 )  # The last row is scipy.special's.
+
+
+def operand_name(side: str, member: int) -> str:
+    """The input that is this member of an element of the operand "a" or "b"."""
+    return f"{side}{member or ''}"
 
 
 class Node(NamedTuple):

@@ -4,6 +4,7 @@ MAX_PATHS = 256  # Ways through one op's branches. Past it the op runs as a scal
 MAX_NODES = 4096  # Distinct operations over all those paths. Likewise.
 MAX_TUPLE = 64  # Members of an accumulator or a result. Past it the call is refused.
 MAX_UNROLLED = 4  # A vector of at most this length is a few scalars. A longer one is a loop.
+MAX_MEMBERS = 8  # Of a packed operand's element, and of the folds that share a pass. Others are loops in `opkernel`.
 MAX_STACK = 2**17  # Bytes of stack for a scalar function's recursion. Threads may have as little as 2**19.
 MAX_INDEX = 2**40  # Overflow checks assume that i, j, p and batch stay below this.
 

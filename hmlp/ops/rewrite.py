@@ -7,11 +7,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from hmlp.ops.graph import Algebra, Fold, Graph, Node, Op
+from hmlp.ops.graph import Algebra, Fold, Graph, Node, Op, operand_name
 from hmlp.ops.kinds import BOOL, FLOAT32, FLOAT64
-from hmlp.ops.limits import CACHED_TRACES
+from hmlp.ops.limits import CACHED_TRACES, MAX_MEMBERS
 
-_OTHER_SIDE = {"a": "b", "b": "a", "i": "j", "j": "i"}
+_OTHER_SIDE = {"i": "j", "j": "i"} | {
+    operand_name(side, member): operand_name(other, member)
+    for side, other in ("ab", "ba")
+    for member in range(MAX_MEMBERS)
+}
 _DOUBLED = {FLOAT32: FLOAT64, np.dtype(np.complex64): np.dtype(np.complex128)}
 _BYTE = np.dtype(np.uint8)
 

@@ -9,6 +9,7 @@ import numpy as np
 from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value, Variable
 from hmlp.jit.records import Fields, offset
 from hmlp.microkernels.frame import Frame, Slots
+from hmlp.microkernels.lanes import bundle
 from hmlp.microkernels.memory import read, store_members
 from hmlp.microkernels.sweep import named, scope
 from hmlp.ops.graph import Graph
@@ -59,25 +60,26 @@ def generate(converter: Converter) -> Function:
         _scan(code, converter)
         return code
     frame, shared, hazard_word, slot, target, source, gap, first, width, depth = code.arguments
-    lanes, dtype = converter.lanes, converter.prepare.dtypes[0]
+    lanes, dtype = converter.lanes, bundle(converter.prepare.dtypes)
     padded = lanes if lanes % 8 == 0 else 1 << (lanes - 1).bit_length()  # Odd vectors are slow to move.
     live = None if padded == lanes else code.vector([n < lanes for n in range(padded)], BOOL)
     prepare = scope(converter.prepare, slot, frame, shared, live)
     hazard = converter.hazard and scope(converter.hazard, _HAZARD, frame, shared, live)
-    found, first_p = Variable(code.constant(0, BOOL, padded)), Fields(Frame, frame).first_p
+    found, fields = Variable(code.constant(0, BOOL, padded)), Fields(Frame, frame)
+    first_p = fields.first_p
 
     with code.loop(0, width, lanes) as line:
         index = (code.vector(range(padded), I64) + line).intrinsic("smin", width - 1) + first
-        sliver = prepare.given({"i": (index,), "batch": (Fields(Frame, frame).batch,)})
+        sliver = prepare.given({"i": (index,), "batch": (fields.batch,), "block": (fields.block,)})
         with code.loop(0, depth) as p:
             position = line * depth + p * lanes
             elements = [
                 read(source + (gap * n + position * stored.itemsize), stored, padded)
                 for n, stored in enumerate(converter.sources)
             ]
-            (value,) = sliver.given({"p": (first_p + p,)} | named("x", elements)).results
-            store_members(target + position * dtype.itemsize, [value], padded, lanes)
+            members = sliver.given({"p": (first_p + p,)} | named("x", elements)).results
+            store_members(target + position * dtype.itemsize, members, padded, lanes)
             if hazard:
-                found.set(found.get() | hazard.given({"x0": value}).results[0][0])
+                found.set(found.get() | hazard.given({"x0": members[0]}).results[0][0])
     _report(found.get() if live is None else found.get() & live, hazard_word)
     return code

@@ -83,15 +83,16 @@ def _transpose_sliver(target: int, block: Any, first: int, depth: int, lanes: in
         n, to = first + lane, target + lane * size
         low = (_line(block, n), _line(block, n + 1), _line(block, n + 2), _line(block, n + 3))
         high = (_line(block, n + 4), _line(block, n + 5), _line(block, n + 6), _line(block, n + 7))
-        ahead = low[0] + lanes * across  # The same square of the next sliver, unless the lines are picked.
+        # The same square of the next sliver. Picked lines are taken to lie as these do.
+        ahead, gap = (_line(block, n + lanes), low[1] - low[0]) if picks else (low[0] + lanes * across, across)
         for p in range(0, depth * size, 32):
             if size == 4:
                 raw.transpose4(to, pitch, low + high, p)
             else:
                 raw.transpose8(to, pitch, low, p)
-            if p & 32 == 0 and not picks:
+            if p & 32 == 0:
                 for line in range(min(side, lanes - lane)):
-                    raw.prefetch(ahead + line * across + p)
+                    raw.prefetch(ahead + line * gap + p)
             to += side * pitch
 
 
@@ -120,11 +121,11 @@ def packer() -> Any:
     return entry_point(_pack)
 
 
-def prepack(array: np.ndarray) -> np.ndarray:
-    """The rows of a 2-D array of native numbers as (slivers, depth, lanes), for `Operand.packed`."""
-    assert array.dtype.isnative and array.dtype.char not in "eFD", array.dtype
+def prepack(array: np.ndarray, lanes: int = 0) -> np.ndarray:
+    """The rows of a 2-D array of native numbers as (slivers, depth, lanes). By default, for `Operand.packed`."""
+    assert array.dtype.isnative and array.dtype.char not in ("e" if lanes else "eFD"), array.dtype
     (width, depth), size = array.shape, array.itemsize
-    lanes = min(64, 2 * host().isa.vector_bytes // size)
+    lanes = lanes or min(64, 2 * host().isa.vector_bytes // size)
     padded = width + -width % lanes
     memory = np.empty(padded * depth * size + OVERRUN + 64, np.uint8)
     packed = memory[-memory.ctypes.data % 64 :][: padded * depth * size].view(array.dtype)

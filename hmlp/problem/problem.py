@@ -5,9 +5,10 @@ With a of shape (..., m, k) and b of shape (..., n, k), for every batch member a
     v = start[i, j], or else algebra.fold.init
     for p in range(k):
         v = algebra.fold.step(v, a[i, p], b[j, p], p)
-    the sink receives algebra.finish(v, i, j, batch)
+    the sink receives algebra.finish(v, i, j, batch, block)
 
-Every array has the same leading batch axes (broadcast them first) and any strides.
+Every array has the same leading batch axes (broadcast them first) and any strides. `block` is the number of the
+block of rows under `Ranges`.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Operand(NamedTuple):
 
     arrays: tuple[Array, ...]  # More than one needs `prepare`.
     # Computes, once while packing, the element that the fold sees. It takes the arrays' elements as x0..,
-    # the index along the width as i, and p and batch, and has one result.
+    # the index along the width as i, and p, batch and block. Its results have one dtype: a, a1.. or b, b1..
     prepare: Op | None = None
     # For each array, the lines that make up the operand, as contiguous int64: it is array[..., picks, :].
     picks: tuple[Array, ...] = ()
@@ -95,9 +96,9 @@ class Sink:
         return ()
 
     @property
-    def work(self) -> int:
-        """The instructions that it spends on each value, beyond those of the ops."""
-        return 0
+    def repeats(self) -> int:
+        """How often `algebra.reduce` runs for each value."""
+        return 1
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         """The epilogue for tasks of that shape. It should not waste a tile of `width` lanes on a short axis."""

@@ -1,21 +1,24 @@
-"""The sinks: values are stored, folded, weighted or searched."""
+"""The sinks: values are stored, folded, weighted, counted or searched."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.jit.cpu import host
 from hmlp.jit.ir import F64
-from hmlp.microkernels import epilogues
+from hmlp.microkernels import epilogues, second_product
 from hmlp.microkernels.frame import Hit
 from hmlp.microkernels.sweep import Ending
 from hmlp.ops.graph import Algebra, Fold, Op
 from hmlp.ops.rewrite import identity, total_of
+from hmlp.packing.panels import prepack
 from hmlp.problem import heaps
-from hmlp.problem.domains import Band
+from hmlp.problem.domains import Band, Ranges
 from hmlp.problem.problem import Opened, Problem, Shape, Sink, depthless
 
 
@@ -39,17 +42,34 @@ class Store(Sink):
         return Opened(self.out)
 
 
-class Condense(Store):
+class _StoreRows(Store):
+    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
+        return Ending(epilogues.StoreRows, True, tuple(out.dtype for out in self.out))
+
+    def _opened(self, offsets: np.ndarray) -> Opened:
+        return Opened([*(out[None] for out in self.out), offsets[:, None]])
+
+
+class Condense(_StoreRows):
     """`out` is 1-D and holds the entries with j > i, row after row. Needs m = n."""
 
     domain = Band(low=1)
 
-    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
-        return Ending(epilogues.StoreTriangle, True, tuple(out.dtype for out in self.out))
-
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         assert problem.domain == self.domain
-        return Opened([out[None] for out in self.out], extent=problem.b.shape[-2])
+        rows = np.arange(problem.b.shape[-2], dtype=np.int64)
+        return self._opened((2 * len(rows) - 3 - rows) * rows // 2 - 1)
+
+
+class Scatter(_StoreRows):
+    """`out` is 1-D, and (i, j) goes to place offsets[i] + j. No batch axes."""
+
+    def __init__(self, out: tuple[Array, ...], offsets: np.ndarray) -> None:
+        super().__init__(out)
+        self.offsets = offsets  # Contiguous int64.
+
+    def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
+        return self._opened(self.offsets)
 
 
 @dataclass(slots=True)
@@ -67,13 +87,8 @@ class Reduce(Sink):
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         fold = problem.algebra.reduce
         assert fold is not None
-        step, total = fold.step.graph, total_of(fold)
-        is_flat = total is not None and 2 * max(shape.m, problem.shape.m) <= width < shape.n
-        ending = Ending(epilogues.FoldLanes if is_flat else epilogues.FoldRows, is_flat, step.dtypes, step)
-        if total is None or total.graph.dtypes == step.dtypes:
-            return ending
-        # Unlike 0.0, -0.0 leaves every number as it is, so the compiler drops a run's first addition.
-        return ending._replace(dtypes=total.graph.dtypes, total=(total.graph, -0.0 if fold.known == "add" else -np.inf))
+        is_flat = fold.merge is not None and 2 * max(shape.m, problem.shape.m) <= width < shape.n
+        return _folding(epilogues.FoldLanes if is_flat else epilogues.FoldRows, is_flat, fold)
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         fold, (*batch, m) = problem.algebra.reduce, self.out[0].shape
@@ -89,6 +104,14 @@ class Reduce(Sink):
             return merge_into(self.out, rows, total_of(fold), is_sum=fold.known == "add")
 
         return Opened(states, close)
+
+
+def _folding(epilogue: type[epilogues.Folding], along_j: bool, fold: Fold) -> Ending:
+    step, total = fold.step.graph, total_of(fold)
+    if total is None or total.graph.dtypes == step.dtypes:
+        return Ending(epilogue, along_j, step.dtypes, step)
+    # Unlike 0.0, -0.0 leaves every number as it is, so the compiler drops a run's first addition.
+    return Ending(epilogue, along_j, total.graph.dtypes, step, (total.graph, -0.0 if fold.known == "add" else -np.inf))
 
 
 def merge_into(
@@ -111,32 +134,89 @@ def merge_into(
 
 @dataclass(slots=True)
 class Weigh(Sink):
-    """out[i, r] = sum over j of value * weights[j, r], totalled in float64. No batch axes."""
+    """out[i, p] = `algebra.reduce` over j, from its identity. No batch axes.
 
-    weights: Array  # (n, r), native, in the value's dtype: float32 or float64.
-    out: Array  # (m, r), of any float dtype.
+    Besides c0.. and the values x0.., that fold's step may take each weights[j, p] as b, b1.., and i, j, p and block.
+    """
+
+    weights: tuple[Array, ...]  # (n, r), native.
+    out: tuple[Array, ...]  # (m, r), of any dtype.
     combines_columns = True
+    _epilogue = second_product.FoldVectors
+
+    @property
+    def outputs(self) -> tuple[Array, ...]:
+        return self.out
+
+    @property
+    def inputs(self) -> tuple[Array, ...]:
+        return self.weights
+
+    @property
+    def repeats(self) -> int:
+        return self.out[0].shape[1]
+
+    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
+        fold = problem.algebra.reduce
+        assert fold is not None and fold.known != "logaddexp"
+        group = second_product.group_for(fold.step.graph, self.repeats, host().isa)
+        return _folding(self._epilogue, False, fold)._replace(weights=tuple(w.dtype for w in self.weights), group=group)
+
+    def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
+        fold, (m, r) = problem.algebra.reduce, self.out[0].shape
+        assert fold is not None and fold.identity is not None
+        shape = (parts, r + -r % ending.group, m + lanes + -m % lanes)
+        states = [
+            np.full(shape, x, dtype).swapaxes(1, 2) for x, dtype in zip(fold.identity, ending.dtypes, strict=True)
+        ]
+        slivers = [prepack(weights.T, ending.group) for weights in self.weights]
+        flat = [each.reshape(len(each), math.prod(each.shape[1:])) for each in slivers]
+        rows = [state[:, :m, :r].transpose(1, 2, 0) for state in states]
+        close = lambda: merge_into(self.out, rows, total_of(fold), is_sum=fold.known == "add")
+        return Opened([*states, *flat], close, extent=r)
+
+
+class Softmax(Weigh):
+    """A `Weigh` whose fold is a sum, and whose first value is a score. Its step gets softmax(score) in its place.
+
+    A row whose scores are all -inf gives 0.
+    """
+
+    _epilogue = second_product.SoftmaxVectors
+
+    def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
+        opened, (m, r) = super().open(problem, ending, lanes, parts), self.out[0].shape
+        score, shape = problem.algebra.finish.graph.dtypes[0], (*opened.arrays[0].shape[:2], 1)
+        peaks, sums = np.full(shape, np.finfo(score).min, score), np.zeros(shape)
+
+        def close() -> None:
+            with np.errstate(all="ignore"):
+                shares = np.exp(peaks[:, :m].astype(F64) - peaks[:, :m].max(axis=0))
+                total = (shares * sums[:, :m]).sum(axis=0)
+                shares /= np.where(total == 0, 1, total)
+                totals = opened.arrays[0][:, :m, :r]
+                totals *= shares
+                merge_into(self.out, [totals.transpose(1, 2, 0)], None, is_sum=True)
+
+        return Opened([*opened.arrays, peaks, sums], close, extent=r)
+
+
+@dataclass(slots=True)
+class Tally(Sink):
+    """out[block, first value] += the second value, or else 1. Under `Ranges`, with no batch axes."""
+
+    out: np.ndarray  # (blocks, bins), contiguous, in the second value's dtype or int64.
 
     @property
     def outputs(self) -> tuple[Array, ...]:
         return (self.out,)
 
-    @property
-    def inputs(self) -> tuple[Array, ...]:
-        return (self.weights,)
-
-    @property
-    def work(self) -> int:
-        return self.weights.shape[1]
-
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
-        return Ending(epilogues.WeighRows, False, (F64, self.weights.dtype))
+        return Ending(epilogues.CountBins, True, (self.out.dtype,))
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
-        m, columns = self.out.shape
-        totals = np.zeros((parts, columns, m + lanes + -m % lanes)).transpose(0, 2, 1)
-        close = lambda: merge_into((self.out,), [totals[:, :m].transpose(1, 2, 0)], None, is_sum=True)
-        return Opened([totals, self.weights.T], close, extent=columns)
+        assert isinstance(problem.domain, Ranges)
+        return Opened([self.out])
 
 
 @dataclass(slots=True)

@@ -21,12 +21,13 @@ from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, prepare_op
 from hmlp.ops.graph import Graph, Native, Node, Op, Shortcut
 from hmlp.problem.domains import Band
 from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Reduce, Store, Weigh
+from hmlp.problem.sinks import Reduce, Store
 from tests.support.special import ROWS
 from tests.support.ufuncs import (
     REAL,
     every_ufunc,
 )
+from tests.support.weighing import weighed
 
 H100 = Limits(threads=1024, shared_bytes=232448, registers=65536)
 T4 = Limits(threads=1024, shared_bytes=65536, registers=65536)
@@ -142,8 +143,8 @@ def test_every_feature_compiles(nvrtc, tiling):
         )
         assert "shortcut" in dict(plan(stored).kernel.graphs)
         assert (".entry partial" in nvrtc(stored, "sm_75")[0]) == (tiling.split_k > 1)
-        weighed = product(opkernel=math.exp)._replace(sink=Weigh(outline(64, 3), outline(64, 3, dtype="f2")))
-        assert "add.rn.f64" in nvrtc(weighed)[0]
+        sums = weighed(product(opkernel=math.exp), outline(64, 3), outline(64, 3, dtype="f2"))
+        assert "add.rn.f64" in nvrtc(sums)[0]
 
 
 def test_folds_compile(nvrtc):
@@ -237,7 +238,7 @@ def test_vectors_follow_the_layout_and_the_tiling_does_not():
 
 
 def test_many_weights_take_several_launches():
-    problem = product()._replace(sink=Weigh(outline(64, 19), outline(64, 19)))
+    problem = weighed(product(), outline(64, 19), outline(64, 19))
     assert [len(each.kernel.out.dtypes) for each in launches(problem, H100, lambda array: 0)] == [8, 8, 3]
 
 

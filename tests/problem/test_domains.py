@@ -16,6 +16,7 @@ from hmlp.problem.problem import Opened, Operand, Problem, Sink
 from hmlp.problem.sinks import Nearest, Reduce, Store, Weigh, Within
 from hmlp.run import run
 from tests.support.problems import F32, blockings, seeds, sizes, whole_numbers
+from tests.support.weighing import weighed
 
 
 @st.composite
@@ -54,7 +55,8 @@ def over_domain(domain, exists, k, seed, sink, trace=gkmm_algebra, **ops):
     left, right = Operand((a,)).picked(rows), Operand((b,)).picked(columns)
     if seed % 2:
         left, right = Operand((a[rows],)), Operand((b[columns],))
-    run(Problem(trace(F32, F32, **{"opkernel": checked, **ops}), left, right, sink, domain=domain))
+    problem = Problem(trace(F32, F32, **{"opkernel": checked, **ops}), left, right, sink, domain=domain)
+    run(weighed(problem, *sink.weights, *sink.out) if type(sink) is Weigh else problem)
     return a[rows] @ b[columns].T
 
 
@@ -82,7 +84,7 @@ def test_folds_and_weighted_sums_take_only_the_domain(drawn, k, seed, blocking):
     with hmlp.options(blocking=blocking, threads=3):
         values = over_domain(domain, exists, k, seed, Reduce((sums,)), gkrm_algebra, init_c=5)
         over_domain(domain, exists, k, seed, Reduce((digests,)), gkrm_algebra, opreduce=digest, init_c=1)
-        over_domain(domain, exists, k, seed, Weigh(weights, weighted))
+        over_domain(domain, exists, k, seed, Weigh((weights,), (weighted,)))
     for i, kept in enumerate(exists):
         assert sums[i] == 5 + values[i, kept].sum()
         assert digests[i] == reduce(digest, values[i, kept], 1)

@@ -11,9 +11,10 @@ from hmlp.ops.algebra import gkrm_algebra
 from hmlp.packing.panels import prepack
 from hmlp.problem.domains import Band
 from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Condense, Nearest, Reduce, Weigh, Within
+from hmlp.problem.sinks import Condense, Nearest, Reduce, Within
 from hmlp.run import run
 from tests.support.problems import F32, blockings, product, seeds, sizes, whole_numbers
+from tests.support.weighing import weighed
 
 
 @given(sizes, sizes, seeds, blockings)
@@ -40,7 +41,7 @@ def test_regrouped_reductions_take_the_start_once_and_keep_nan_rules(as_if_large
 def test_weigh(as_if_large, m, n, k, columns, seed, blocking, dtype):
     a, b, weights, out = whole_numbers(seed, (m, k), (n, k), (n, columns), (m, columns), dtype=dtype)
     with as_if_large(), hmlp.options(blocking=blocking, threads=2):
-        run(product(a, b, Weigh(weights, out)))
+        run(weighed(product(a, b, None), weights, out))
     np.testing.assert_array_equal(out, a @ b.T @ weights)
 
 

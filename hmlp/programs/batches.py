@@ -1,0 +1,163 @@
+"""Two point sets, stacks of them or ragged lists of them, as the rows and columns of one problem.
+
+The rows are each batch member's points of X in turn. The columns are the points of Y, each once however many
+members share it. `Ranges` then pairs each block of rows with its member's columns.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.arrays import as_array, as_points, native
+from hmlp.gate.host import is_array
+from hmlp.microkernels.captured import data_address
+from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether `x` is a list of point sets, and not a nested list of numbers or a list of points."""
+    return isinstance(x, list) and (not x or any(is_array(member) and np.ndim(member) > 1 for member in x[:2]))
+
+
+def _starts(sizes: np.ndarray) -> np.ndarray:
+    return np.cumsum(sizes) - sizes
+
+
+class Side:
+    """The points of X or of Y, numbered as lines, set after set."""
+
+    def __init__(self, given: Any, name: str) -> None:
+        self.is_ragged = is_ragged(given)
+        if self.is_ragged:
+            self._arrays = [as_points(member, f"{name}[{n}]") for n, member in enumerate(given)]
+            self.shape = self.stored_shape = (len(given),)
+            self.sizes = np.array([len(array) for array in self._arrays], np.int64)
+        else:
+            stack = as_array(given, name)
+            stack = stack if stack.ndim > 2 else as_points(stack, name)
+            self.shape = stack.shape[:-2]
+            stack = stack[tuple([slice(None if stride else 1) for stride in stack.strides[:-2]])]  # Undo broadcasts.
+            self.stored_shape, count = stack.shape[:-2], math.prod(stack.shape[:-2])
+            self._arrays = [stack.reshape(count * stack.shape[-2], stack.shape[-1])]
+            self.sizes, self.size = np.full(count, stack.shape[-2], np.int64), stack.shape[-2]
+        self.starts, self.lines = _starts(self.sizes), int(self.sizes.sum())
+        self.width = self._arrays[0].shape[1] if self._arrays else 0
+        for n, array in enumerate(self._arrays):
+            if array.shape[1] != self.width:
+                raise ValueError(
+                    f"the members of {name} must have one number of coordinates, "
+                    f"but {name}[0] has {self.width} and {name}[{n}] has {array.shape[1]}"
+                )
+        self.dtype = native(np.result_type(*{array.dtype for array in self._arrays} or [float]))
+
+    @cached_property
+    def flat(self) -> np.ndarray:
+        """All the lines in one 2-D array."""
+        if len(self._arrays) == 1:
+            return self._arrays[0]
+        return np.concatenate([np.empty((0, self.width), self.dtype), *self._arrays])
+
+    def source(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The same for the packer: an array, and the picks of its lines if it needs any.
+
+        A list's arrays are left where they lie. The picks are then distances in bytes from the first point.
+        """
+        arrays = [array for array in self._arrays if len(array)]
+        if len(arrays) < 2 or len({(array.dtype, array.strides[1]) for array in arrays}) > 1:
+            return self.flat, None
+        places = np.array([(data_address(array), array.strides[0], len(array)) for array in arrays], np.int64)
+        addresses, strides, sizes = places.T
+        picks = (addresses - addresses[0] - _starts(sizes) * strides).repeat(sizes)
+        picks += np.arange(self.lines) * strides.repeat(sizes)
+        first = arrays[0]
+        return np.lib.stride_tricks.as_strided(first, (1, self.width), (1, first.strides[1]), writeable=False), picks
+
+
+class Batch:
+    """The arguments X and Y. Its arrays have an entry for each member, but for `owners`."""
+
+    def __init__(self, X: Any, Y: Any) -> None:
+        self.x = Side(X, "X")
+        self.y = self.x if Y is None else Side(Y, "Y")
+        self.is_ragged, self.shape = self.x.is_ragged or self.y.is_ragged, _common_shape(self.x, self.y)
+        self.count = math.prod(self.shape)
+        x_sets, y_sets = (
+            np.broadcast_to(np.arange(len(side.sizes)).reshape(side.stored_shape), self.shape).ravel()
+            for side in (self.x, self.y)
+        )
+        self.m, self.n = self.x.sizes[x_sets], self.y.sizes[y_sets]
+        self.first_rows, self.first_lines, self.first_columns = (
+            _starts(self.m),
+            self.x.starts[x_sets],
+            self.y.starts[y_sets],
+        )
+        self.rows, self.columns = int(self.m.sum()), self.y.lines
+        self.shares_x, self.shares_y = len(self.x.sizes) != self.count, len(self.y.sizes) != self.count
+        self.domain: Domain = ALL_PAIRS
+        self.owners = np.zeros(1, np.int64)  # The member of each block of rows.
+        if self.count != 1:
+            self.cut_into_blocks()
+
+    def cut_into_blocks(self, least_height: int = 0) -> None:
+        """Makes the domain `Ranges`. Each block packs its columns anew, but is one thread's."""
+        height = max(1024 if self.rows >= 1 << 15 else 256, least_height)
+        counts = -(-self.m // height)
+        self.owners = owners = np.arange(self.count).repeat(counts)
+        first_rows = self.first_rows[owners] + (np.arange(len(owners)) - _starts(counts)[owners]) * height
+        columns = np.column_stack([self.first_columns, self.first_columns + self.n])[owners]
+        self.domain = Ranges(np.append(first_rows, self.rows), np.arange(len(owners) + 1), columns)
+
+    def lines_of_rows(self) -> np.ndarray:
+        """Which line of X each row is."""
+        return np.arange(self.rows) + (self.first_lines - self.first_rows).repeat(self.m)
+
+    def pair_offsets(self) -> np.ndarray:
+        """For each row: with a column added, the pair's place among all the members' matrices in turn."""
+        return _starts(self.n.repeat(self.m)) - self.first_columns.repeat(self.m)
+
+    def local(self, columns: np.ndarray) -> np.ndarray:
+        """Each row's column numbers as its member's j. -1 stays."""
+        if self.count == 1:
+            return columns
+        first = self.first_columns.repeat(self.m).reshape(-1, *[1] * (columns.ndim - 1))
+        return np.where(columns < 0, -1, columns - first)
+
+    def by_rows(self, result: np.ndarray) -> Any:
+        """A result whose first axis is the rows, as the user gets it."""
+        if self.is_ragged:
+            return [
+                result[first : first + m] for first, m in zip(self.first_rows.tolist(), self.m.tolist(), strict=True)
+            ]
+        return result.reshape(*self.shape, self.x.size, *result.shape[1:])
+
+    def by_pairs(self, result: np.ndarray) -> Any:
+        """Likewise, if that axis is the pairs."""
+        if not self.is_ragged:
+            return result.reshape(*self.shape, self.x.size, self.y.size, *result.shape[1:])
+        places = zip(_starts(self.m * self.n).tolist(), self.m.tolist(), self.n.tolist(), strict=True)
+        return [result[first : first + m * n].reshape(m, n, *result.shape[1:]) for first, m, n in places]
+
+    def by_members(self, result: np.ndarray) -> Any:
+        return list(result) if self.is_ragged else result.reshape(*self.shape, *result.shape[1:])
+
+    def zipped(self, results: list[Any]) -> Any:
+        """Several results as the user gets them: a tuple, or for a ragged batch a list of tuples."""
+        return list(zip(*results, strict=True)) if self.is_ragged else tuple(results)
+
+
+def _common_shape(x: Side, y: Side) -> tuple[int, ...]:
+    if x.is_ragged or y.is_ragged:
+        if x.shape and y.shape and x.shape != y.shape:
+            raise ValueError(
+                f"the batches do not match: X has {x.shape} point sets and Y has {y.shape}; "
+                "a list goes with as many point sets, or with one 2-D array"
+            )
+        return x.shape or y.shape
+    try:
+        return np.broadcast_shapes(x.shape, y.shape)
+    except ValueError:
+        raise ValueError(f"the batch axes of X, {x.shape}, and of Y, {y.shape}, do not broadcast") from None

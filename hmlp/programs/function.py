@@ -1,0 +1,136 @@
+"""The public `pairwise`, and the reductions that take arguments."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.arrays import as_array, native
+from hmlp.programs import reductions
+from hmlp.programs.batches import Batch
+from hmlp.programs.monoids import MONOIDS
+from hmlp.programs.program import program_of
+
+_ALL_BINS = 1 << 21  # Of all the blocks of a histogram's rows, unless there are more in its result.
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The reduction of `pairwise` that gives each row's `k` least values, or largest, and their int64 indices.
+
+    Equal values are in the order of their indices, and NaN comes last.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> hmlp.pairwise(lambda x, y: x @ y, [[1.0, 2.0]], [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]], hmlp.TopK(2, largest=True))
+    (array([[3., 2.]]), array([[1, 2]]))
+    """
+
+    __module__ = "hmlp"  # Pickles name it there, wherever it is defined.
+
+    k: int
+    largest: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.k, bool) or not hasattr(self.k, "__index__"):
+            raise TypeError(f"k must be an integer, not {type(self.k).__name__}")
+        if operator.index(self.k) < 1:
+            raise ValueError(f"k must be at least 1, not {self.k}")
+        if not isinstance(self.largest, bool | np.bool_):
+            raise TypeError(f"largest must be True or False, not {self.largest!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """The reduction of `pairwise` that counts all the pairs' values, or adds their weights, in `np.histogram`'s bins.
+
+    Examples
+    --------
+    >>> import hmlp
+    >>> hmlp.pairwise(lambda x, y: abs(x - y).sum(), [[0.0], [1.0], [3.0]], None, hmlp.Histogram([0.5, 1.5, 3]))
+    array([2, 4])
+    """
+
+    __module__ = "hmlp"
+
+    edges: Any
+
+    def __post_init__(self) -> None:
+        edges = as_array(self.edges, "edges")
+        if edges.ndim != 1 or len(edges) < 2:
+            raise ValueError(f"edges must be 1-D with 2 or more, as np.linspace gives, but has shape {edges.shape}")
+        if edges.dtype.kind in "cb":
+            raise TypeError(f"edges must be real numbers, not {edges.dtype}")
+        if not (rises := edges[:-1] <= edges[1:]).all():
+            at = rises.argmin()
+            raise ValueError(f"edges must be sorted, but edges[{at}] is {edges[at]} and the next is {edges[at + 1]}")
+        edges = edges.astype(np.float32 if edges.dtype.char == "e" else native(edges.dtype))
+        edges.flags.writeable = False
+        object.__setattr__(self, "edges", edges)
+
+
+def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | None = None) -> Any:
+    """A function of two whole points, for every pair of a row of X and a row of Y.
+
+    Parameters
+    ----------
+    f : callable
+        ``f(x, y)``, ``f(x, y, i, j)`` or ``f(x, y, i, j, batch)``, where x and y are 1-D arrays. It gives a scalar,
+        a vector or a tuple of them. Whatever else belongs to a point is a captured array, such as ``mass[j]``.
+    X : (..., m, d) array_like, or a list of 2-D arrays
+        Points, one in each row. Leading axes broadcast with those of `Y`. A list is a ragged batch.
+    Y : (..., n, e) array_like, or a list of 2-D arrays, optional
+        Defaults to `X`, with i = j included.
+    reduce : str, TopK or Histogram, optional
+        What to do along j: "sum", "min", "max", "argmin", "argmax", "logsumexp", or "softmax" for the mean of
+        the values under softmax(score), where `f` gives (score, value). No reduction forms the matrix.
+
+    Returns
+    -------
+    ndarray, or a tuple of them
+        (..., m, n) without a reduction and (..., m) with one, and a last axis for a vector. A ragged batch
+        gives a list of such results.
+
+    See Also
+    --------
+    pairwise_ref : The same as a plain loop.
+
+    Examples
+    --------
+    >>> import numpy as np, hmlp
+    >>> X = np.array([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]])
+    >>> hmlp.pairwise(lambda x, y: np.linalg.norm(x - y), X)[0]
+    array([ 0.,  5., 10.])
+    >>> hmlp.pairwise(lambda x, y: y - x, X, reduce="sum")[0]
+    array([ 9., 12.])
+    """
+    check_reduce(reduce)
+    batch = Batch(X, Y)
+    if batch.is_ragged and not batch.count:
+        return []
+    if isinstance(reduce, TopK) and batch.count and reduce.k > batch.n.min():
+        raise ValueError(
+            f"k is {reduce.k}, but Y has only {batch.n.min()} points" + " in one member" * bool(batch.shape)
+        )
+    if isinstance(reduce, Histogram):
+        batch.cut_into_blocks(batch.rows * len(reduce.edges) // _ALL_BINS)
+    with program_of(f, batch) as program:
+        if reduce is None:
+            return reductions.every_pair(program)
+        if isinstance(reduce, TopK):
+            return reductions.top_k(program, operator.index(reduce.k), reduce.largest)
+        if isinstance(reduce, Histogram):
+            return reductions.histogram(program, reduce.edges)
+        return reductions.softmax(program) if reduce == "softmax" else reductions.folded(program, reduce)
+
+
+def check_reduce(reduce: Any) -> None:
+    names = [*MONOIDS, "softmax"]
+    if reduce is None or isinstance(reduce, TopK | Histogram) or (isinstance(reduce, str) and reduce in names):
+        return
+    error = ValueError if isinstance(reduce, str) else TypeError
+    raise error(f"reduce must be None, {', '.join(map(repr, names))}, a TopK or a Histogram, not {reduce!r}")

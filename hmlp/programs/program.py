@@ -1,0 +1,201 @@
+"""A function of two points, traced and bound to its batch: the graph that the stages are cut from.
+
+In it the inputs i and j are the problem's row and column, and `block` is the block of rows. The user's i, j and
+batch are computed from those.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.outputs import allocate
+from hmlp.microkernels.lower import cost
+from hmlp.ops import kinds
+from hmlp.ops.builder import FALSE, TRUE
+from hmlp.ops.captured import loadable
+from hmlp.ops.fingerprint import caution
+from hmlp.ops.graph import Algebra, Fold, Op
+from hmlp.ops.kinds import INT64
+from hmlp.ops.limits import MAX_UNROLLED
+from hmlp.ops.loops import Dependence, descend, substituted
+from hmlp.ops.recorder import Recorder
+from hmlp.ops.rewrite import identity
+from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
+from hmlp.ops.vectors import Point, Vector
+from hmlp.problem.problem import Problem, depthless
+from hmlp.problem.sinks import Store
+from hmlp.programs.batches import Batch
+from hmlp.run import run
+
+_WORTH_A_TABLE = 12  # Instructions, beyond loads.
+
+
+def traced(f: Any, name: str, x: Point, y: Point, most_arguments: int = 5) -> Traced:
+    """The user's function of two points. `name` is the argument that it was given as."""
+    arguments = (("x", x), ("y", y), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
+    forms = [form for form in ("(x, y)", "(x, y, i, j)", "(x, y, i, j, batch)") if form.count(",") < most_arguments]
+    count = arity(f, name)
+    count = 2 if count == -1 else count
+    if count not in [form.count(",") + 1 for form in forms]:
+        raise TypeError(f"{name} must take {' or '.join(forms)}, but it requires {count} arguments")
+    found = trace(f, name, arguments[:count])
+    if isinstance(found, str):
+        raise TypeError(f"{name} cannot be compiled because {found}. See 'Vectors' in docs/ops.md for what it may do")
+    for message in found.cautions:
+        caution(message)
+    return found
+
+
+@contextmanager
+def program_of(f: Any, batch: Batch, name: str = "f", most_arguments: int = 5) -> Iterator[Program]:
+    x, y = (
+        Point(side, kinds.of_dtype(points.dtype, "the points' dtype"), points.width)
+        for side, points in (("row", batch.x), ("column", batch.y))
+    )
+    function = traced(f, name, x, y, most_arguments)
+    with recording(name) as r:
+        yield Program(r, function, batch)
+
+
+def no_terms(dtype: np.dtype) -> Fold:
+    """The fold of a problem whose work is all in its `finish`. A tile has as many lanes as suit the dtype."""
+    zero = np.float32(0) if dtype.itemsize <= 4 else np.float64(0)
+    return Fold(identity("v", (zero.dtype,)), (zero,))
+
+
+class Program:
+    """`members` are the function's results, each a symbol or a `Vector`. Stages add their nodes to `r`."""
+
+    def __init__(self, r: Recorder, function: Traced, batch: Batch) -> None:
+        self.r, self.batch, self.is_tuple = r, batch, function.form.is_tuple
+        r.values, self.dependence = list(function.op.values), Dependence(r.nodes)
+        self.i, self.j, self.p, self.block = (r.emit("input", INT64, (), name) for name in ("i", "j", "p", "block"))
+        self._arrays: dict[str, np.ndarray] = {}
+        results, faults = r.inline(function.op.graph, {}, 0)
+        roots = self._per_point(self._bound(self._with_known_values(results + faults)))
+        self.faults = {
+            fault: error
+            for fault, error in reversed(list(zip(roots[len(results) :], function.op.errors, strict=True)))
+            if fault != FALSE
+        }
+        self.faults = dict(reversed(self.faults.items()))
+        symbols = [
+            r.symbol(r.cast(node, kinds.COMPUTED[kind]), kind)
+            for node, (kind, _) in zip(roots, function.form.strong().types, strict=False)
+        ]
+        self.members = [x if n is None else Vector(x, n) for x, n in zip(symbols, function.lengths, strict=True)]
+
+    def load(self, array: np.ndarray, *positions: int) -> int:
+        """The node for an element whose indices are those nodes, which are in range."""
+        self.r.values.append(array)
+        return self.r.emit("load", array.dtype, (TRUE, *positions), len(self.r.values) - 1)
+
+    def op(self, results: Sequence[int], *, raises: Sequence[int] = ()) -> Op:
+        """The op that computes those nodes. `raises` are the nodes that stand for `faults`, if it is to check them."""
+        graph, slots = self.r.finish(results, raises)
+        return Op(graph, tuple(map(self.value, slots)), tuple(self.faults.values()) if raises else ())
+
+    def value(self, slot: int) -> Any:
+        """As a load reads it. Short points lie coordinate by coordinate, so that lanes load together."""
+        value = self.r.values[slot]
+        if not isinstance(value, Point):
+            return value
+        if value.side not in self._arrays:
+            array = loadable((self.batch.x if value.side == "row" else self.batch.y).flat)
+            self._arrays[value.side] = np.asfortranarray(array) if value.length <= MAX_UNROLLED else array
+        return self._arrays[value.side]
+
+    def side_of(self, node: int) -> str | None:
+        """ "i" or "j" if the node depends on that point and not on the other."""
+        used = self.dependence[node]
+        if "j" not in used:
+            return "i" if "i" in used else None
+        return None if "i" in used or ("block" in used and self.batch.shares_y) else "j"
+
+    def table(self, node: int, order: Any = "C") -> np.ndarray:
+        """The values of a node of one point: a row for each point, and a column for each value of its index."""
+        r, batch, side = self.r, self.batch, self.side_of(node)
+        points, length = batch.rows if side == "i" else batch.columns, 1
+        for index in self.dependence.indices(node):
+            (node,), length = substituted(r, [node], {index: self.p}), r.nodes[index][3][1]
+        names = {self.j: self.i, self.p: self.j}
+        if "block" in self.dependence[node]:
+            blocks = np.searchsorted(batch.owners, np.arange(batch.count)).clip(max=len(batch.owners) - 1)
+            names[self.block] = self.load(blocks.repeat(batch.m if side == "i" else batch.n), self.i)
+        shape, finish = (points, length), self.op(substituted(r, [node], names))
+        out = allocate(shape, r.dtype(node)) if order == "C" else allocate(shape[::-1], r.dtype(node)).T
+        if batch.rows:
+            algebra = Algebra(no_terms(out.dtype), finish, None, (out.dtype,), False)
+            run(Problem(algebra, depthless([points]), depthless([length]), Store((out,))))
+        return out
+
+    def _with_known_values(self, roots: list[int]) -> list[int]:
+        """Drops the checks that i, j and batch surely pass, and multiplies where it would divide by a power of two."""
+        r, batch = self.r, self.batch
+        counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.count}
+        sure = {}
+        for position in descend(r.nodes, roots)[0]:
+            op, _, args, _ = r.nodes[position]
+            if op == "less" and r.nodes[args[0]][0] == "input" and r.nodes[args[1]][0] == "param":
+                if counts[r.nodes[args[0]][3]] <= r.values[r.nodes[args[1]][3]]:
+                    sure[position] = TRUE
+        return self.rewritten(substituted(r, roots, sure), self._exact_product)
+
+    def _exact_product(self, node: int) -> int:
+        r, (op, dtype, args, _) = self.r, self.r.nodes[node]
+        if op != "divide" or dtype.kind != "f" or r.nodes[args[1]][0] != "param":
+            return node
+        divisor = r.values[r.nodes[args[1]][3]]
+        fraction, exponent = math.frexp(divisor)
+        return (
+            r.math("multiply", args[0], r.lift(1 / divisor, dtype)) if fraction == 0.5 and abs(exponent) < 100 else node
+        )
+
+    def rewritten(self, roots: Sequence[int], change: Any) -> list[int]:
+        """The roots, with each node replaced by `change` of it, after its arguments have been."""
+        r, at = self.r, dict[int, int]()
+        for position in descend(r.nodes, roots)[0]:
+            op, dtype, args, attr = r.nodes[position]
+            at[position] = change(r.emit(op, dtype, tuple([at[arg] for arg in args]), attr))
+        return [at[root] for root in roots]
+
+    def _bound(self, roots: list[int]) -> list[int]:
+        r, batch = self.r, self.batch
+        self.line, self.own_j, own_i, member = self.i, self.j, self.i, r.const(0, INT64)
+        if batch.count != 1:
+
+            def less(node: int, amounts: np.ndarray) -> int:
+                return r.math("subtract", node, self.load(amounts[batch.owners], self.block))
+
+            own_i, self.own_j = less(self.i, batch.first_rows), less(self.j, batch.first_columns)
+            member = self.load(batch.owners, self.block)
+            if batch.shares_x:
+                self.line = less(self.i, batch.first_rows - batch.first_lines)
+        names = {"i": own_i, "j": self.own_j, "batch": member, "row": self.line, "column": self.j}
+        return substituted(r, roots, {r.emit("input", INT64, (), name): node for name, node in names.items()})
+
+    def _per_point(self, roots: list[int]) -> list[int]:
+        """Computes ahead, once for each point, its folds and then whatever else is costly."""
+        r, indices = self.r, self.dependence.indices
+
+        def looked_up(node: int) -> int:
+            point = self.i if self.side_of(node) == "i" else self.j
+            table = self.table(node)
+            return self.load(table, point, *indices(node)) if indices(node) else self.load(table[:, 0], point)
+
+        def if_a_fold(node: int) -> int:
+            is_table = r.nodes[node][0] == "fold" and self.side_of(node) and len(indices(node)) <= 1
+            return looked_up(node) if is_table else node
+
+        def is_costly(node: int) -> bool:
+            graph = r.finish([node], ())[0]
+            return cost(graph) - 6 * sum(each.op == "load" for each in graph.nodes) >= _WORTH_A_TABLE
+
+        roots = self.rewritten(roots, if_a_fold)
+        _, scalars = descend(r.nodes, roots, lambda node: bool(self.side_of(node)) and not indices(node))
+        return substituted(r, roots, {node: looked_up(node) for node in scalars if is_costly(node)})

@@ -1,0 +1,241 @@
+"""Runs a program under each reduction, and gives the result as the user gets it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hmlp.gate.outputs import allocate, check_room
+from hmlp.ops import kinds
+from hmlp.ops.compose import fused
+from hmlp.ops.graph import Algebra, Fold
+from hmlp.ops.kinds import COMPUTED, INT64, NOMINAL
+from hmlp.ops.limits import MAX_UNROLLED
+from hmlp.ops.loops import substituted, with_columns_contiguous
+from hmlp.ops.rewrite import with_bounded_exp
+from hmlp.ops.tables import count_at_most
+from hmlp.ops.vectors import Vector
+from hmlp.problem.problem import Problem, depthless
+from hmlp.problem.sinks import Nearest, Reduce, Scatter, Softmax, Store, Tally, Weigh
+from hmlp.programs.monoids import MONOIDS, Monoid, State
+from hmlp.programs.program import Program, no_terms
+from hmlp.programs.stages import SecondProduct, posed
+from hmlp.run import run
+
+_HINT = "pass a reduce, which forms no matrix"
+
+
+def dtype_of(member: Any) -> np.dtype:
+    return NOMINAL[(member.element if type(member) is Vector else member)._kind]
+
+
+def _shape_of(member: Any) -> tuple[int, ...]:
+    return member.shape if type(member) is Vector else ()
+
+
+def _is_long(member: Any) -> bool:
+    return type(member) is Vector and len(member) > MAX_UNROLLED
+
+
+def _scalars(member: Any) -> list[Any]:
+    return list(member) if type(member) is Vector else [member]
+
+
+def _columns(out: np.ndarray) -> list[np.ndarray]:
+    """The arrays for `_scalars`."""
+    return list(out.T) if out.ndim == 2 else [out]
+
+
+def _given(program: Program, results: list[Any]) -> Any:
+    return program.batch.zipped(results) if program.is_tuple else results[0]
+
+
+def every_pair(program: Program) -> Any:
+    batch, members = program.batch, program.members
+    pairs = sum((batch.m.astype(object) * batch.n).tolist())
+    check_room(pairs * sum(dtype_of(x).itemsize * (len(x) if type(x) is Vector else 1) for x in members), _HINT)
+    outs = [allocate((pairs, *_shape_of(member)), dtype_of(member), hint=_HINT) for member in members]
+    values, arrays = [], []
+    for member, out in zip(members, outs, strict=True):
+        if _is_long(member):
+            _store_vectors(program, member, out)
+        else:
+            values, arrays = values + [x._node for x in _scalars(member)], arrays + _columns(out)
+    if values:
+        _store(program, values, arrays)
+    return _given(program, list(map(batch.by_pairs, outs)))
+
+
+def _store(program: Program, values: Sequence[int], arrays: Sequence[np.ndarray]) -> None:
+    """Into 1-D arrays over the pairs."""
+    batch = program.batch
+    if batch.count == 1:
+        run(posed(program, values, Store(tuple([array.reshape(batch.rows, batch.columns) for array in arrays]))))
+    else:
+        run(posed(program, values, Scatter(tuple(arrays), batch.pair_offsets())))
+
+
+def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
+    """Stores each pair's scalars, and then computes the elements in a problem that has a row for each pair."""
+    r, second, pair, place = program.r, SecondProduct(program, vector), program.i, program.j
+    used = [
+        node
+        for node in (program.i, program.j, program.block)
+        if r.nodes[node][3] in program.dependence[second.element._node]
+    ]
+    kept = list(dict.fromkeys([*second.values, *used, program.j]))
+    tables = {node: np.empty(len(out), r.dtype(node)) for node in kept}
+    _store(program, kept, list(tables.values()))
+    looked_up = {node: program.load(table, pair) for node, table in tables.items()}
+    inputs = {node: looked_up[node] for node in used} | {program.p: place}
+    inputs |= {node: looked_up[value] for node, value in zip(second.value_inputs, second.values, strict=True)}
+    for node, weights in zip(second.weight_inputs, second.weights, strict=True):
+        inputs[node] = program.load(weights, looked_up[program.j], place)
+    finish = program.op(substituted(r, [second.element._node], inputs))
+    algebra = Algebra(no_terms(finish.graph.dtypes[0]), finish, None, (out.dtype,), False)
+    run(Problem(algebra, depthless(out.shape[:1]), depthless(out.shape[1:]), Store((out,))))
+
+
+def folded(program: Program, name: str) -> Any:
+    """By one of `MONOIDS`. The scalars and the short vectors share a pass, and each long vector takes its own."""
+    members, own_j = program.members, program.r.symbol(program.own_j, "int64")
+    if name == "sum":
+        members = [_by_reciprocals(program, member) for member in members]
+    else:
+        _require_real(name, *members)
+    monoids = [MONOIDS[name](dtype_of(member)) for member in members]
+    states = [
+        [allocate((program.batch.rows, *_shape_of(member)), x.dtype) for x in monoid.identity]
+        for member, monoid in zip(members, monoids, strict=True)
+    ]
+    shared: list[tuple[Monoid, State]] = []
+    outs: list[np.ndarray] = []
+    for member, monoid, state in zip(members, monoids, states, strict=True):
+        if _is_long(member):
+            second = SecondProduct(program, member)
+            fold = _fold(program, [(monoid, monoid.term(second.element, own_j))])
+            values = second.values or [program.r.const(0, np.dtype(np.uint8))]
+            run(posed(program, values, Weigh(tuple(second.weights), tuple(state)), fold))
+        else:
+            shared += [(monoid, monoid.term(x, own_j)) for x in _scalars(member)]
+            outs += [array for arrays in zip(*map(_columns, state), strict=True) for array in arrays]
+    if shared:
+        values = [x._node for _, term in shared for x in term]
+        fold = _fold(program, [(monoid, None) for monoid, _ in shared])
+        run(posed(program, values, Reduce(tuple(outs)), fold))
+    with np.errstate(all="ignore"):
+        results = [monoid.result(*state) for monoid, state in zip(monoids, states, strict=True)]
+    return _given(program, list(map(program.batch.by_rows, results)))
+
+
+def _fold(program: Program, terms: Sequence[tuple[Monoid, State | None]]) -> Fold:
+    """The monoids side by side, as one fold. Each takes its term or, for None, the inputs x0.."""
+    r, identity, steps, merges = program.r, list[np.generic](), [], []
+    for monoid, term in terms:
+        state, other = (
+            [
+                r.symbol(r.emit("input", x.dtype, (), f"{prefix}{n}"), kinds.OF_CLASS[type(x)])
+                for n, x in enumerate(monoid.identity, len(identity))
+            ]
+            for prefix in "cx"
+        )
+        merges += [x._node for x in monoid.merge(state, other)]
+        term = term or other
+        steps += [
+            fused(r, new._node, x._node) if monoid.is_sum else new._node
+            for new, x in zip(monoid.merge(state, term), term, strict=True)
+        ]
+        identity += monoid.identity
+    step, merge, first = with_columns_contiguous(program.op(steps)), program.op(merges), terms[0][0]
+    if first.has_exp and terms[0][1] is None:  # A term may have exponentials of the user's.
+        step = with_bounded_exp(step)
+    return Fold(step, tuple(identity), "add" if first.is_sum else None, tuple(identity), merge)
+
+
+def _by_reciprocals(program: Program, member: Any) -> Any:
+    """For a sum: where a vector's last steps divide it by a scalar, one division and a product for each element.
+
+    Both sides are first scaled by a power of two, so that the reciprocal is a normal number.
+    """
+    r, indices = program.r, program.dependence.indices
+
+    def changed(node: int) -> int:
+        op, dtype, args, _ = r.nodes[node]
+        if dtype.kind != "f" or not indices(node):
+            return node
+        if op == "divide" and not indices(args[1]):
+            number, kind = dtype.type, kinds.OF_CLASS[dtype.type]
+            large, divisor = number(2.0 ** (np.finfo(dtype).maxexp // 2)), r.symbol(args[1], kind)
+            scale = np.where(abs(divisor) < 1 / large, large, np.where(abs(divisor) > large, 1 / large, number(1)))
+            return (r.symbol(changed(args[0]), kind) * scale * (1 / (divisor * scale)))._node
+        return r.emit(op, dtype, tuple(map(changed, args))) if op in ("multiply", "negative", "select") else node
+
+    if type(member) is not Vector or len(member) < 2:
+        return member
+    return Vector(r.symbol(changed(member.element._node), member.element._kind), len(member))
+
+
+def softmax(program: Program) -> Any:
+    if len(program.members) != 2 or type(program.members[0]) is Vector:
+        raise TypeError(
+            f"reduce='softmax' needs f to give (score, value) with a scalar score, but it gives {_form(program)}"
+        )
+    r, (score, value) = program.r, program.members
+    _require_real("softmax", score)
+    dtype = np.result_type(dtype_of(score), dtype_of(value))
+    dtype = dtype if dtype.kind in "fc" else np.dtype(np.float64)
+    monoid, vector = MONOIDS["sum"](dtype), value if type(value) is Vector else Vector(value, 1)
+    number, real = type(monoid.identity[0]), np.finfo(monoid.identity[0].dtype).dtype
+    out, second = allocate((program.batch.rows, len(vector)), dtype), SecondProduct(program, vector, reserved=1)
+    share = r.symbol(r.emit("input", real, (), "x0"), kinds.OF_CLASS[real.type])
+    fold = _fold(program, [(monoid, [share * second.element.astype(number)])])
+    if len(vector):
+        run(posed(program, [r.cast(score._node, real), *second.values], Softmax(tuple(second.weights), (out,)), fold))
+    return program.batch.by_rows(out if type(value) is Vector else out[:, 0])
+
+
+def top_k(program: Program, k: int, largest: bool) -> Any:
+    if program.is_tuple or type(program.members[0]) is Vector:
+        raise TypeError(f"TopK needs f to give one scalar, but it gives {_form(program)}")
+    batch, (value,), dtype = program.batch, program.members, dtype_of(program.members[0])
+    _require_real("TopK", value)
+    key = value if dtype.kind == "f" else value.astype(np.float64)
+    if dtype.kind in "iu" and dtype.itemsize == 8:
+        message = "TopK compares integers as float64, and f gave one of 2**53 or more in size; convert it to float"
+        program.faults[(abs(key) >= 2.0**53)._node] = lambda: OverflowError(message)
+    values, columns = allocate((batch.rows, k), COMPUTED[key._kind]), allocate((batch.rows, k), INT64)
+    if k:
+        run(posed(program, [(-key if largest else key)._node], Nearest(values, columns)))
+    with np.errstate(over="ignore"):
+        values = (-values if largest else values).astype(dtype, copy=False)
+    return batch.zipped([batch.by_rows(values), batch.by_rows(batch.local(columns))])
+
+
+def histogram(program: Program, edges: np.ndarray) -> Any:
+    """The batch is already cut into blocks, each of which has bins of its own. The outer two take the misses."""
+    batch, members = program.batch, program.members
+    if len(members) != 1 + program.is_tuple or any(type(member) is Vector for member in members):
+        raise TypeError(f"Histogram needs f to give a scalar or (value, weight), but it gives {_form(program)}")
+    _require_real("Histogram", *members)
+    value = members[0].astype(np.result_type(COMPUTED[members[0]._kind], edges.dtype))
+    place = count_at_most(program.r, edges, value) - (value == edges[-1])  # The last bin is closed.
+    weights = [program.r.force(weight, "float64") for weight in members[1:]]
+    check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins")
+    bins = np.zeros((len(batch.owners), len(edges) + 1), np.float64 if weights else np.int64)
+    run(posed(program, [place._node, *weights], Tally(bins)))
+    totals = np.zeros((batch.count, len(edges) - 1), bins.dtype)
+    with np.errstate(all="ignore"):
+        np.add.at(totals, batch.owners, bins[:, 1:-1])
+    return batch.by_members(totals)
+
+
+def _require_real(reduction: str, *members: Any) -> None:
+    if any(dtype_of(member).kind == "c" for member in members):
+        raise TypeError(f"{reduction} needs real values, but f gives complex ones; take .real or abs")
+
+
+def _form(program: Program) -> str:
+    names = ["a vector" if type(member) is Vector else "a scalar" for member in program.members]
+    return f"a tuple ({', '.join(names)})" if program.is_tuple else names[0]
