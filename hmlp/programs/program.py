@@ -29,14 +29,20 @@ from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
 from hmlp.ops.vectors import Point, Vector
 from hmlp.problem.problem import Problem, depthless
 from hmlp.problem.sinks import Store
-from hmlp.programs.batches import Batch
+from hmlp.programs.batches import Batch, Side
 from hmlp.run import run
 
 _WORTH_A_TABLE = 12  # Instructions, beyond loads.
 
 
-def traced(f: Any, name: str, x: Point, y: Point, most_arguments: int = 5) -> Traced:
-    """The user's function of two points. `name` is the argument that it was given as."""
+def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -> Traced:
+    """The user's function of two points like those. `name` is the argument that it was given as."""
+    if isinstance(f, Traced):
+        return f
+    x, y = (
+        Point(side, kinds.of_dtype(points.dtype, "the points' dtype"), points.width)
+        for side, points in (("row", X), ("column", Y))
+    )
     arguments = (("x", x), ("y", y), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
     forms = [form for form in ("(x, y)", "(x, y, i, j)", "(x, y, i, j, batch)") if form.count(",") < most_arguments]
     count = arity(f, name)
@@ -53,11 +59,7 @@ def traced(f: Any, name: str, x: Point, y: Point, most_arguments: int = 5) -> Tr
 
 @contextmanager
 def program_of(f: Any, batch: Batch, name: str = "f", most_arguments: int = 5) -> Iterator[Program]:
-    x, y = (
-        Point(side, kinds.of_dtype(points.dtype, "the points' dtype"), points.width)
-        for side, points in (("row", batch.x), ("column", batch.y))
-    )
-    function = traced(f, name, x, y, most_arguments)
+    function = traced(f, batch.x, batch.y, name, most_arguments)
     with recording(name) as r:
         yield Program(r, function, batch)
 
