@@ -105,7 +105,7 @@ def _repair(measure: Measure, X: Points, Y: Points, sink: Store, rows: np.ndarra
     if count > len(rows) + _WORTH_GATHERING * block.size:
         a, b = X[first:stop], Y[columns[0] :]
         direct = np.empty((len(a), len(b)), measure.dtype)
-        run(measure.problem(measure.algebra(a, Y), a, b, Store((direct,))))
+        run(measure.by_algebra(measure.algebra(a, Y), a, b).problem(Store((direct,))))
         np.copyto(
             block, direct[~np.tri(len(a), len(b), -1, bool)] if isinstance(sink, Condense) else direct, where=marked
         )

@@ -74,12 +74,12 @@ def knn(
         if isinstance(source, np.ndarray):
             refuse_nan(metric, name, source)
     queries, points = measure.pair(first_row(X), first_row(Y))
-    algebra, dtype = Search(measure, points).algebra(queries)
+    ranking, dtype = Search(measure, points).ranking(queries)
 
     blocks, tasks = Blocks(X, Y), Tasks("knn", Parcel(call))
     shared, results = call.shared(tasks, (blocks.Y,)), {}
     count = k + among_itself  # A point is dropped from its own list at the end.
-    search = partial(tasks.add, _candidates, count=count, rank_dtype=algebra.dtypes[0])
+    search = partial(tasks.add, _candidates, count=count, rank_dtype=ranking.algebra.dtypes[0])
     finish = partial(tasks.add, _neighbours, k=k, dtype=dtype, descending=measure.formula.descending)
     for i, rows in enumerate(blocks.rows):
         parts = [
@@ -107,7 +107,7 @@ def _candidates(
     measure = (shared or call).measure(x, y, i, j)
     queries, points = measure.pair(x, y)
     search = Search(measure, points)
-    ranks, indices = search.nearest(queries, min(count, len(y)), None, search.algebra(queries)[0]).outputs
+    ranks, indices = search.nearest(queries, min(count, len(y)), None, search.ranking(queries)[0]).outputs
     # An estimated parameter makes the ranks float64. Rounding them makes new ties, which are put in order again.
     return _least(call, (ranks.astype(rank_dtype, copy=False), indices + j), count=count)
 

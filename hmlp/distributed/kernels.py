@@ -12,10 +12,10 @@ import numpy as np
 from hmlp.distributed.arrays import as_source, blocked, stand_in
 from hmlp.distributed.layout import Blocks, checked, first_row, traced
 from hmlp.distributed.tasks import Members, Parcel, Tasks
-from hmlp.kernels.functions import checked_weights
-from hmlp.kernels.registry import describe, per_row
+from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import lowered_sums, ratios, sums
 from hmlp.kernels.terms import Kernel
+from hmlp.kernels.weights import checked_weights, per_row
 from hmlp.pairs.metric import Metric, TracedMetric
 from hmlp.pairs.results import rounded
 from hmlp.programs.monoids import scaled_sum

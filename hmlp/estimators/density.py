@@ -18,7 +18,7 @@ from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums
 from hmlp.kernels.terms import Kernel
 from hmlp.pairs.measure import measure_for
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import Choice
 
 
 class _Profile(NamedTuple):
@@ -60,7 +60,7 @@ class KernelDensity(BaseEstimator):
     bandwidth : float or {"scott", "silverman"}, default 1.0
         The kernel's width, or a rule that gives it for samples of unit variance.
     kernel : {"gaussian", "tophat", "epanechnikov", "exponential", "linear", "cosine"}, default "gaussian"
-    metric : str or Metric, default "euclidean"
+    metric : str, callable or Metric, default "euclidean"
         A metric of `hmlp.cdist`. Only with the Euclidean one does the density integrate to 1.
     metric_params : dict, optional
         The metric's parameters.
@@ -91,7 +91,7 @@ class KernelDensity(BaseEstimator):
         bandwidth: float | str = 1.0,
         algorithm: str = "auto",
         kernel: str = "gaussian",
-        metric: str | Metric = "euclidean",
+        metric: Choice = "euclidean",
         atol: float = 0,
         rtol: float = 0,
         breadth_first: bool = True,
@@ -167,8 +167,7 @@ class KernelDensity(BaseEstimator):
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""
         measure = measure_for(*checks.translated(self.metric, self.metric_params), X, Y, (Y,), at_least=np.float64)
-        a, b = measure.pair(X, Y)
-        algebra = measure.algebra(a, b, np.float64)
-        if algebra.is_tuple:
+        measured = measure.pairing(*measure.pair(X, Y), np.float64)
+        if measured.algebra.is_tuple:
             raise TypeError("metric is a Metric that gives a tuple; give it an opkernel that returns one number")
-        return Kernel(algebra, a.operand(), b.operand(), np.dtype(np.float64))
+        return Kernel(measured, np.dtype(np.float64))

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative
 from hmlp.estimators import checks
 from hmlp.gkmx.settings import current, options
 from hmlp.neighbors.functions import Neighbors
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import pieces
 
 _MODES = ("distance", "connectivity")
@@ -35,7 +35,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         A fitted sample is its own neighbour, so with distances each row has one edge more than this.
     algorithm, leaf_size
         Checked, but without effect: the search is always exhaustive.
-    metric : str or Metric, default "minkowski"
+    metric : str, callable or Metric, default "minkowski"
         A metric of `hmlp.knn`, or "precomputed" if X holds the distances to the fitted samples.
     p : float, default 2
         The order of "minkowski".
@@ -46,7 +46,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     Attributes
     ----------
-    effective_metric_ : str or Metric
+    effective_metric_ : str, callable or Metric
     effective_metric_params_ : dict
     n_samples_fit_, n_features_in_ : int
     feature_names_in_ : ndarray of str
@@ -70,7 +70,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         n_neighbors: int = 5,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str | Metric = "minkowski",
+        metric: Choice = "minkowski",
         p: float | None = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,

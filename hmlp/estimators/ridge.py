@@ -14,7 +14,7 @@ from hmlp.estimators import checks, solvers
 from hmlp.gate.arrays import as_array
 from hmlp.kernels.functions import kernel_matrix, kernel_sum
 from hmlp.kernels.registry import KERNELS
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import Choice
 from hmlp.pairs.names import parameters
 from hmlp.products.primitives import gkmm
 
@@ -33,7 +33,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     ----------
     alpha : float or (n_targets,) array_like, default 1
         The weight of the penalty.
-    kernel : str or Metric, default "linear"
+    kernel : str, callable or Metric, default "linear"
         A symmetric kernel of `hmlp.kernel_matrix`, or "precomputed" if X is the kernel matrix itself.
     gamma : float, optional
         Defaults to the kernel's own default. Ignored, as are the next two, by a kernel without it.
@@ -63,7 +63,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self,
         alpha: Any = 1,
         *,
-        kernel: str | Metric = "linear",
+        kernel: Choice = "linear",
         gamma: float | None = None,
         degree: float = 3,
         coef0: float = 1,
@@ -118,6 +118,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if isinstance(self.kernel, str) and not self._is_precomputed:
             known = parameters(KERNELS.find(self.kernel))
         direct = {"gamma": self.gamma, "degree": self.degree, "coef0": self.coef0}
+        if callable(self.kernel):
+            return dict(self.kernel_params or {})
         # As in scikit-learn, kernel_params does not override the estimator's own parameters.
         extra = {name: value for name, value in (self.kernel_params or {}).items() if name not in direct}
         return extra | {name: value for name, value in direct.items() if name in known}

@@ -19,7 +19,7 @@ from hmlp.microkernels.sweep import Ending, Microkernel
 from hmlp.ops.graph import Graph
 from hmlp.ops.rewrite import identity, on_bytes, then_cast, without_cast
 from hmlp.packing.converters import Converter
-from hmlp.problem.domains import Ranges
+from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.problem import Operand, Problem, Shape
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
@@ -110,7 +110,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         start=tuple(array.dtype for array in problem.start or ()),
         ending=ending,
         is_restricted=problem.is_restricted,
-        is_banded=problem.is_restricted and not isinstance(problem.domain, Ranges),
+        is_banded=problem.domain.band != ALL_PAIRS,
         reading=reading,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None

@@ -15,7 +15,7 @@ from hmlp.gkmx.table import WORKER_BYTES, Entry, Job, Side
 from hmlp.jit.records import offset
 from hmlp.microkernels.frame import VIEW_BYTES, Slots, View
 from hmlp.packing.panels import packer
-from hmlp.problem.domains import ALL_PAIRS, Band, Ranges
+from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Opened, Operand, Problem
 
 _CACHE_LINE = 64
@@ -38,7 +38,7 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
     """The arrays whose addresses the table needs: those of the views, then the picks, then the ranges."""
     lane, row = sides(problem, plan)
     lane_arrays = lane.arrays if lane.packed is None else (lane.packed,)
-    ranges = problem.domain if type(problem.domain) is Ranges else ()
+    ranges = problem.domain[:3] if type(problem.domain) is Ranges else ()
     return [*(problem.start or ()), *sink.arrays, *lane_arrays, *row.arrays, *lane.picks, *row.picks, *ranges]
 
 
@@ -104,7 +104,7 @@ def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
         stage_at=scratch.stage_at,
         stage_bytes=scratch.stage,
     )
-    low, high = problem.domain if isinstance(problem.domain, Band) else ALL_PAIRS
+    low, high = problem.domain.band
     shared = job.shared
     shared.band_low, shared.band_high = (low, high) if job.lanes_along_j else (-high, -low)
     shared.ahead_bytes, shared.buffer_bytes = _ahead_bytes(plan, problem), scratch.buffer
@@ -143,7 +143,7 @@ def _address_offsets(job: Job, plan: Schedule, problem: Problem) -> list[int]:
     for side, operand in zip((job.lane_side, job.row_side), sides(problem, plan), strict=True):
         offsets += [views[side.first_view + source] + offset(View, "picks") for source in range(len(operand.picks))]
     if isinstance(problem.domain, Ranges):
-        offsets += [offset(Entry, field) for field in Ranges._fields]
+        offsets += [offset(Entry, field) for field in Ranges._fields[:3]]
     return offsets
 
 

@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from hmlp.distances.matrices import matrix_of
+from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
-from hmlp.kernels.registry import describe, per_row
+from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums, means, sums
+from hmlp.kernels.terms import Kernel
+from hmlp.kernels.weights import checked_weights
 from hmlp.pairs.measure import users_measure
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.points import point_sets, result_dtype
-from hmlp.pairs.results import destination, rounded, store
+from hmlp.pairs.metric import Choice
+from hmlp.pairs.points import point_batch, point_sets, result_dtype
+from hmlp.pairs.results import BatchDestination, destination, rounded, store
+from hmlp.problem.sinks import Store
+from hmlp.programs.batches import Batch, is_batch
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
 
-def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: Any = None, **params: Any) -> Array:
+def kernel_matrix(X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = None, **params: Any) -> Array:
     """The kernel's value for every pair of points.
 
     Parameters
     ----------
-    X : (m, d) array_like
+    X : (..., m, d) array_like, or a list of 2-D arrays
         Points, one in each row. CuPy arrays are computed on their device.
-    Y : (n, d) array_like, optional
-        Defaults to `X`.
-    kernel : str or Metric, default "rbf"
+    Y : (..., n, d) array_like, or a list of 2-D arrays, optional
+        Defaults to `X`. Leading axes broadcast, and a list is a ragged batch that gives a list.
+    kernel : str, callable or Metric, default "rbf"
         One of scikit-learn's "rbf", "laplacian", "linear", "polynomial" (or "poly"), "sigmoid", "cosine",
         "chi2" and "additive_chi2"; one of "exponential", "matern", "epanechnikov", "quartic",
-        "multiquadric" and "coulomb"; or your own.
-    out : (m, n) array, optional
+        "multiquadric" and "coulomb"; or your own, as a function ``f(x, y)`` of two points or a `Metric`.
+    out : (..., m, n) array, optional
         Receives the result. If it is of a wider float dtype, a named kernel is computed in that.
     **params
         The kernel's `gamma`, `degree`, `coef0` or `nu`. In a radial kernel `gamma` may have one value for
-        each row of `Y`.
+        each row of `Y`. A function gets them as keywords.
 
     Returns
     -------
-    (m, n) array
-        In the points' dtype; float64 for integer and bool points. A `Metric` gives its own dtype.
+    (..., m, n) array
+        In the points' dtype; float64 for integer and bool points. Your own kernel gives its own dtype.
 
     See Also
     --------
@@ -53,22 +56,39 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, out: A
     array([[1.  , 0.75, 0.  ],
            [0.  , 0.75, 0.  ]])
     """
+    if is_batch(X, Y):
+        with point_batch(X, Y, distinct=True) as batch:
+            return _matrices(batch, kernel, params, out)
     X, Y = point_sets(X, Y, device=True)
     shape = len(X), len(Y)
     if not isinstance(kernel, str):
         return matrix_of(users_measure(kernel, params, X, Y, "kernel"), X, Y, shape, out, _HINT)
     # The result comes first, so that one which is too large is refused before any pass over the points.
     sink, result = destination(out, shape, (result_dtype(X, Y),), False, X, _HINT)
-    described, _ = describe(X, Y, kernel, params, *sink.out)
-    store(sink, lambda: described.problem(described.value(), sink, dtype=native(sink.out[0].dtype)))
+    _fill(sink, describe(X, Y, kernel, params, *sink.out)[0])
     return result
+
+
+def _matrices(batch: Batch, kernel: Choice, params: dict[str, Any], out: Any) -> Any:
+    if batch.is_ragged and not batch.count:
+        return []
+    X, Y = batch.x.flat, batch.y.flat
+    if not isinstance(kernel, str):
+        return matrices_of(users_measure(kernel, params, X, Y, "kernel"), batch, False, out, _HINT)
+    place = BatchDestination(out, batch, False, (result_dtype(X, Y),), False, _HINT)
+    _fill(place.sink, describe(X, Y, kernel, params, *place.sink.out, batch=batch)[0])
+    return place.result()
+
+
+def _fill(sink: Store, kernel: Kernel) -> None:
+    store(sink, lambda: kernel.problem(kernel.value(), sink, dtype=native(sink.out[0].dtype)))
 
 
 def kernel_sum(
     X: Any,
     Y: Any = None,
     weights: Any = None,
-    kernel: str | Metric = "rbf",
+    kernel: Choice = "rbf",
     *,
     log_weights: Any = None,
     normalize: bool = False,
@@ -81,15 +101,16 @@ def kernel_sum(
 
     Parameters
     ----------
-    X : (m, d) array_like
+    X : (..., m, d) array_like, or a list of 2-D arrays
         The points at which the sums are taken. CuPy arrays are computed on their device.
-    Y : (n, d) array_like, optional
-        The points that are summed over. Defaults to `X`.
-    weights : (n,) or (n, r) array_like, optional
+    Y : (..., n, d) array_like, or a list of 2-D arrays, optional
+        The points that are summed over. Defaults to `X`. Batches are as for `kernel_matrix`, and what belongs to
+        the rows of Y then has its batch axes, or is a list.
+    weights : (..., n) or (..., n, r) array_like, optional
         Real or complex. Defaults to ones. All columns share one evaluation of the kernel.
-    kernel : str or Metric, default "rbf"
+    kernel : str, callable or Metric, default "rbf"
         As for `kernel_matrix`.
-    log_weights : (n,) array_like, optional
+    log_weights : (..., n) array_like, optional
         Added to the kernel's exponent, so that a huge weight on a far point does not overflow.
         ``-inf`` leaves a point out.
     normalize : bool, default False
@@ -102,7 +123,7 @@ def kernel_sum(
 
     Returns
     -------
-    (m,) or (m, r) array
+    (..., m) or (..., m, r) array
         In NumPy's result type for the points, `weights` and `log_weights`.
 
     Examples
@@ -116,41 +137,43 @@ def kernel_sum(
     >>> hmlp.kernel_sum([[1000.0]], [[0.0], [1.0]], [5.0, 7.0], normalize=True)
     array([7.])
     """
-    X, Y = point_sets(X, Y, device=True)
-    weights, log_weights = checked_weights(X, Y, weights, log_weights, exclude_self)
-    rescaled = normalize or log_weights is not None
-    described, dtype = describe(X, Y, kernel, params, weights, log_weights, rescaled=rescaled)
-    if exclude_self:
-        described = described.without_diagonal(0)
-    several = weights is not None and weights.ndim == 2
-    columns = weights if several or weights is None else weights[:, None]
-    totals = (means if normalize else sums)(described, columns, log_weights)
-    return rounded(totals if several else totals[:, 0], dtype)
+
+    def of(X: Array, Y: Array, batch: Batch | None) -> Array:
+        factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
+        rescaled = normalize or logs is not None
+        described, dtype = describe(X, Y, kernel, params, factors, logs, rescaled=rescaled, batch=batch)
+        if exclude_self:
+            described = described.without_diagonal(0 if batch is None else batch.own_columns())
+        several = factors is not None and factors.ndim == 2
+        columns = factors if several or factors is None else factors[:, None]
+        totals = (means if normalize else sums)(described, columns, logs)
+        return rounded(totals if several else totals[:, 0], dtype)
+
+    return _for_each_row(of, X, Y, device=True)
 
 
-def kernel_logsumexp(
-    X: Any, Y: Any = None, log_weights: Any = None, kernel: str | Metric = "rbf", **params: Any
-) -> np.ndarray:
+def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Choice = "rbf", **params: Any) -> Any:
     """The logarithm of `kernel_sum`, which does not underflow however far the points are.
 
     Entry i of the result is the log of the sum over j of ``K(X[i], Y[j]) * exp(log_weights[j])``.
 
     Parameters
     ----------
-    X : (m, d) array_like
+    X : (..., m, d) array_like, or a list of 2-D arrays
         The points at which the sums are taken.
-    Y : (n, d) array_like, optional
-        The points that are summed over. Defaults to `X`.
-    log_weights : (n,) array_like, optional
+    Y : (..., n, d) array_like, or a list of 2-D arrays, optional
+        The points that are summed over. Defaults to `X`. Batches are as for `kernel_matrix`, and what belongs to
+        the rows of Y then has its batch axes, or is a list.
+    log_weights : (..., n) array_like, optional
         Defaults to zeros. ``-inf`` leaves a point out.
-    kernel : str or Metric, default "rbf"
-        As for `kernel_matrix`. A `Metric` gives the kernel's value, not its logarithm.
+    kernel : str, callable or Metric, default "rbf"
+        As for `kernel_matrix`. Your own kernel gives its value, not its logarithm.
     **params
         As for `kernel_matrix`.
 
     Returns
     -------
-    (m,) ndarray
+    (..., m) ndarray
         In NumPy's result type for the points and `log_weights`. ``-inf`` where the sum is truly 0, and NaN
         where it is negative.
 
@@ -160,18 +183,22 @@ def kernel_logsumexp(
     >>> hmlp.kernel_logsumexp([[0.0], [1000.0]], [[0.0], [100.0]], gamma=1)
     array([      0., -810000.])
     """
-    X, Y = point_sets(X, Y)
-    _, log_weights = checked_weights(X, Y, None, log_weights)
-    described, dtype = describe(X, Y, kernel, params, log_weights, rescaled=True)
-    if dtype.kind == "c":
-        raise TypeError("kernel is a Metric with complex values, but kernel_logsumexp needs real ones")
-    return rounded(log_sums(described, log_weights), dtype)
+
+    def of(X: Array, Y: Array, batch: Batch | None) -> Array:
+        _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
+        described, dtype = describe(X, Y, kernel, params, logs, rescaled=True, batch=batch)
+        if dtype.kind == "c":
+            raise TypeError("kernel has complex values, but kernel_logsumexp needs real ones")
+        return rounded(log_sums(described, logs), dtype)
+
+    return _for_each_row(of, X, Y, device=False)
 
 
-def checked_weights(X: Array, Y: Array, weights: Any, log_weights: Any, exclude_self: bool = False) -> tuple[Any, Any]:
-    """Checks these arguments of `kernel_sum`, and gives both kinds of weights as arrays or None."""
-    if exclude_self and len(X) != len(Y):
-        raise ValueError(f"exclude_self pairs row i of X with row i of Y, but X has {len(X)} rows and Y has {len(Y)}")
-    if weights is not None:
-        weights = per_row(weights, "weights", Y, columns=True)
-    return weights, None if log_weights is None else per_row(log_weights, "log_weights", Y)
+def _for_each_row(compute: Callable[[Array, Array, Batch | None], Array], X: Any, Y: Any, *, device: bool) -> Any:
+    """The result of `compute`, which gets two checked point sets, or a batch and its flat points."""
+    if not is_batch(X, Y):
+        return compute(*point_sets(X, Y, device=device), None)
+    with point_batch(X, Y, distinct=True) as batch:
+        if batch.is_ragged and not batch.count:
+            return []
+        return batch.by_rows(compute(batch.x.flat, batch.y.flat, batch))

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from hmlp.gate.arrays import as_array
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_sets
 from hmlp.pairs.results import rounded
 
@@ -27,7 +27,7 @@ class KernelOperator(LinearOperator):
         The points of the rows.
     Y : (n, d) array_like, optional
         The points of the columns. Defaults to `X`.
-    kernel : str or Metric, default "rbf"
+    kernel : str, callable or Metric, default "rbf"
         As for `kernel_matrix`.
     shift : scalar, default 0
         Added to the diagonal. Any other value than 0 needs m = n.
@@ -47,7 +47,7 @@ class KernelOperator(LinearOperator):
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
-    def __init__(self, X: Any, Y: Any = None, kernel: str | Metric = "rbf", *, shift: Any = 0, **params: Any) -> None:
+    def __init__(self, X: Any, Y: Any = None, kernel: Choice = "rbf", *, shift: Any = 0, **params: Any) -> None:
         X, Y = point_sets(X, Y)
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")

@@ -15,17 +15,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp.gate.arrays import Array, as_array, same_device
+from hmlp.gate.arrays import Array
 from hmlp.kernels.exponents import split_exponent
 from hmlp.kernels.terms import Kernel, Term
+from hmlp.kernels.weights import per_row
 from hmlp.pairs.embeddings import directions
 from hmlp.pairs.euclidean import safe_range
 from hmlp.pairs.formula import Formula, Space
-from hmlp.pairs.measure import Measure, built_in_measure, users_measure
+from hmlp.pairs.measure import built_in_measure, users_measure
 from hmlp.pairs.metric import Metric
 from hmlp.pairs.metrics import cityblock, euclidean, inner_product, sqeuclidean
 from hmlp.pairs.names import Registry, parameters
 from hmlp.pairs.points import first_row_where, magnitudes, result_dtype, working_dtype
+from hmlp.problem.pairing import Pairing
+from hmlp.programs.batches import Batch
 
 Profile = Callable[[Any], Any] | None  # A factor or an exponent, as a function of the scaled metric.
 
@@ -42,6 +45,7 @@ class Pairs(NamedTuple):
     Y: Array
     dtype: np.dtype  # The float dtype to compute in.
     rescaled: bool  # Whether values matter that are beyond the dtype.
+    batch: Batch | None = None  # If there is one, X and Y are its flat points.
     guarded: bool = False  # Whether distances matter whose squares are beyond the dtype.
 
     def kernel(
@@ -58,9 +62,8 @@ class Pairs(NamedTuple):
             return profile and (lambda t, i, j: profile(rate * t))
 
         measure = built_in_measure(metric, {}, self.X, self.Y, at_least=self.dtype)
-        a, b = measure.pair(self.X, self.Y)
-        algebra = measure.algebra(a, b, guarded=self.guarded)
-        return Kernel(algebra, a.operand(), b.operand(), self.dtype, term(factor), term(exponent), decays=True)
+        measured = measure.pairing(*measure.pair(self.X, self.Y), guarded=self.guarded, batch=self.batch)
+        return Kernel(measured, self.dtype, term(factor), term(exponent), decays=True)
 
     def may_overflow(self, *, or_underflow: bool = False) -> bool:
         """Whether a squared distance may."""
@@ -214,19 +217,27 @@ def _chi2_distance(space: Space) -> Formula:
 
 
 def describe(
-    X: Array, Y: Array, kernel: Any, params: Mapping[str, Any], *weights: Array | None, rescaled: bool = False
+    X: Array,
+    Y: Array,
+    kernel: Any,
+    params: Mapping[str, Any],
+    *weights: Array | None,
+    rescaled: bool = False,
+    batch: Batch | None = None,
 ) -> tuple[Kernel, np.dtype]:
     """The kernel on checked points, and the dtype of its sums with `weights`.
 
-    `rescaled` says that values too small for the dtype will count, and with them huge distances.
+    `rescaled` says that values too small for the dtype will count, and with them huge distances. With a `batch`,
+    X and Y are its flat points.
     """
     given = [w for w in weights if w is not None]
     if not isinstance(kernel, str):
-        return _users(users_measure(kernel, params, X, Y, "kernel"), X, Y, given, rescaled)
+        measure = users_measure(kernel, params, X, Y, "kernel")
+        return _users(measure.pairing(*measure.pair(X, Y), batch=batch), given, rescaled)
     definition, dtype = KERNELS.find(kernel, params), result_dtype(X, Y, *given)
     defaults, gamma = parameters(definition), np.float64(1)
     if "gamma" in defaults:
-        gamma = _checked_gamma(params.get("gamma"), defaults["gamma"], Y)
+        gamma = _checked_gamma(params.get("gamma"), defaults["gamma"], Y, batch)
         params = {**params, "gamma": gamma}
 
     def is_at_risk(pairs: Pairs) -> bool:
@@ -236,14 +247,13 @@ def describe(
             return True
         return (rescaled or not gamma.all()) and pairs.may_overflow()
 
-    pairs = Pairs(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled)
+    pairs = Pairs(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled, batch)
     return definition(pairs.protected(is_at_risk), **params), dtype
 
 
-def _users(measure: Measure, X: Array, Y: Array, weights: list[Array], rescaled: bool) -> tuple[Kernel, np.dtype]:
+def _users(measured: Pairing, weights: list[Array], rescaled: bool) -> tuple[Kernel, np.dtype]:
     """As `describe`, for the kernel whose value is the measure itself."""
-    a, b = measure.pair(X, Y)
-    algebra = measure.algebra(a, b)
+    algebra = measured.algebra
     (value,) = algebra.dtypes
     dtype = np.result_type(value if value.kind in "fc" else np.float64, *[w.dtype for w in weights])
     real = np.promote_types(np.finfo(dtype).dtype, np.float32)
@@ -251,7 +261,7 @@ def _users(measure: Measure, X: Array, Y: Array, weights: list[Array], rescaled:
     convert = working.type
     finish = split_exponent(algebra.finish) if rescaled else None
     if finish is None:
-        return Kernel(algebra, a.operand(), b.operand(), working, lambda t, i, j: convert(t)), dtype
+        return Kernel(measured, working, lambda t, i, j: convert(t)), dtype
     to_real, greatest = real.type, np.finfo(real).max
 
     def exponent(t: Any, i: Any, j: Any) -> Any:
@@ -259,30 +269,18 @@ def _users(measure: Measure, X: Array, Y: Array, weights: list[Array], rescaled:
         return np.minimum(to_real(t[1]), greatest) - (math.inf if t[0] == 0 else 0)
 
     algebra = algebra._replace(finish=finish, dtypes=finish.graph.dtypes, is_tuple=True)
-    return Kernel(algebra, a.operand(), b.operand(), working, lambda t, i, j: convert(t[0]), exponent), dtype
+    return Kernel(measured._replace(algebra=algebra), working, lambda t, i, j: convert(t[0]), exponent), dtype
 
 
-def _checked_gamma(gamma: Any, default: float | None, Y: Array) -> Any:
+def _checked_gamma(gamma: Any, default: float | None, Y: Array, batch: Batch | None) -> Any:
     if gamma is None:
         return np.float64(1 / max(1, Y.shape[1]) if default is PER_DIMENSION else default)
     if np.isscalar(gamma) or getattr(gamma, "ndim", 1) == 0:
         return _number(gamma, "gamma", least=0)
-    gamma = per_row(gamma, "gamma", Y).astype(np.float64)
+    gamma = per_row(gamma, "gamma", Y, batch).astype(np.float64)
     if not (np.isfinite(gamma) & (gamma >= 0)).all():
         raise ValueError("gamma must be finite and at least 0 for every row of Y")
     return gamma
-
-
-def per_row(values: Any, name: str, Y: Array, *, columns: bool = False) -> Array:
-    """Checks one real number for each row of Y or, with `columns`, one or several numbers of any kind."""
-    values = as_array(values, name, device=True)
-    if values.shape[:1] != (len(Y),) or values.ndim > 1 + columns:
-        shapes = f"({len(Y)},)" + f" or ({len(Y)}, r)" * columns
-        raise ValueError(f"{name} must have shape {shapes}, to match the rows of Y, but has shape {values.shape}")
-    if values.dtype.kind == "c" and not columns:
-        raise TypeError(f"{name} must be real, but has dtype {values.dtype}")
-    same_device(**{"X": Y, name: values})
-    return values
 
 
 def _number(value: Any, name: str, least: float = -math.inf) -> np.float64:

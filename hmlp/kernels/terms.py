@@ -15,7 +15,8 @@ from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.ops.compose import followed, sum_of_products
 from hmlp.ops.graph import Algebra
 from hmlp.ops.rewrite import transposed, with_bounded_exp
-from hmlp.problem.problem import Operand, Problem, Sink
+from hmlp.problem.pairing import Pairing
+from hmlp.problem.problem import Problem, Sink
 from hmlp.problem.sinks import Reduce, Weigh
 from hmlp.run import run
 
@@ -23,24 +24,22 @@ Term = Callable[[Any, Any, Any], Any]  # Takes the measure t of the points i and
 
 
 class Kernel(NamedTuple):
-    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `algebra` gives for the pair.
+    """K[i, j] = factor(t, i, j) * exp(exponent(t, i, j)), where t is what `measured` gives for the pair.
 
     At least one of the two parts is there. The exponent is kept apart so that sums can shift it into range.
     t is one number or, for a user's kernel that has both parts, a pair.
     """
 
-    algebra: Algebra
-    a: Operand
-    b: Operand
+    measured: Pairing
     dtype: np.dtype  # Of both parts: float32 or float64. Only a user's factor may be complex.
     factor: Term | None = None
     exponent: Term | None = None
     decays: bool = False  # Whether the exponent is known to be at most about 0, so that its exp cannot overflow.
-    diagonal: np.int64 | None = None  # The j - i of terms that are left out.
+    diagonal: Any = None  # The terms that are left out, as for `without_diagonal`.
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.a.arrays[0]), len(self.b.arrays[0])
+        return self.measured.a.shape[0], self.measured.b.shape[0]
 
     @property
     def real(self) -> np.dtype:
@@ -48,8 +47,8 @@ class Kernel(NamedTuple):
 
     def measure_cost(self) -> int:
         """Roughly how many instructions t takes."""
-        depth = self.a.arrays[0].shape[1]
-        return depth * cost(self.algebra.fold.step.graph) + cost(self.algebra.finish.graph)
+        algebra, depth = self.measured.algebra, self.measured.a.shape[1]
+        return depth * cost(algebra.fold.step.graph) + cost(algebra.finish.graph)
 
     def value(self) -> Term:
         factor, exponent = self.factor, self.exponent
@@ -70,10 +69,13 @@ class Kernel(NamedTuple):
             return term and (lambda t, i, j: term(t, j, i))
 
         parts = mirrored(self.factor), mirrored(self.exponent)
-        return Kernel(transposed(self.algebra), self.b, self.a, self.dtype, *parts, self.decays)
+        algebra, a, b, _, _ = self.measured
+        return Kernel(Pairing(transposed(algebra), b, a), self.dtype, *parts, self.decays)
 
-    def without_diagonal(self, diagonal: int) -> Kernel:
-        """With zeros where j - i is `diagonal`."""
+    def without_diagonal(self, diagonal: int | np.ndarray) -> Kernel:
+        """With zeros where j - i is `diagonal` or, for an array, where j is diagonal[i]."""
+        if isinstance(diagonal, np.ndarray):
+            return self._without(lambda i, j: diagonal[i] == j)._replace(diagonal=diagonal)
         offset = np.int64(diagonal)
         return self._without(lambda i, j: i + offset == j)._replace(diagonal=offset)
 
@@ -102,7 +104,7 @@ class Kernel(NamedTuple):
         if np.isfinite(log_weights).all():
             return kernel
         kernel = kernel._without(lambda i, j: log_weights[j] == never)
-        return kernel if self.diagonal is None else kernel.without_diagonal(int(self.diagonal))
+        return kernel if self.diagonal is None else kernel.without_diagonal(self.diagonal)
 
     def lowered(self, peaks: Array) -> Kernel:
         """Row i over exp(peaks[i]), given each row's greatest exponent."""
@@ -112,8 +114,8 @@ class Kernel(NamedTuple):
 
     def weigh(self, term: Term, weights: Array | None) -> Array:
         """The sums over j of a real `term` times `weights[j, r]`, which default to one column of ones."""
-        X = self.a.arrays[0]
-        out = allocate((len(X), 1 if weights is None else weights.shape[1]), self.real, like=X)
+        X = self.measured.a.arrays[0]
+        out = allocate((self.shape[0], 1 if weights is None else weights.shape[1]), self.real, like=X)
         if weights is None:
             run(self.problem(term, Reduce((out[:, 0],))))
         elif weights.shape[1] == 1 and isinstance(weights, np.ndarray):  # On a GPU, Weigh is quicker.
@@ -127,7 +129,7 @@ class Kernel(NamedTuple):
     def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:
         """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
         members = identity if isinstance(identity, tuple) else (identity,)
-        out = tuple(allocate(self.shape[:1], member.dtype, like=self.a.arrays[0]) for member in members)
+        out = tuple(allocate(self.shape[:1], member.dtype, like=self.measured.a.arrays[0]) for member in members)
         problem = self.problem(term, Reduce(out), opreduce=merge, init_c=identity)
         reduce = problem.algebra.reduce
         assert reduce is not None
@@ -138,12 +140,13 @@ class Kernel(NamedTuple):
 
     def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
         """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
-        dtypes = self.algebra.finish.graph.dtypes
+        inner = self.measured.algebra
+        dtypes = inner.finish.graph.dtypes
         trace = gkrm_algebra if isinstance(sink, Reduce) else gkmm_algebra
-        # The outer fold only gives `term` an argument of the right dtype. That of `self.algebra` replaces it.
+        # The outer fold only gives `term` an argument of the right dtype. That of `inner` replaces it.
         if len(dtypes) == 2:
             keywords |= {"op2": lambda a, b: (a, b)}
         outer = trace(dtypes[0], dtypes[-1], opkernel=term, **keywords)
-        finish = followed(self.algebra.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
-        algebra = Algebra(self.algebra.fold, finish, outer.reduce, outer.dtypes, outer.is_tuple)
-        return Problem(algebra, self.a, self.b, sink)
+        finish = followed(inner.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
+        algebra = Algebra(inner.fold, finish, outer.reduce, outer.dtypes, outer.is_tuple)
+        return self.measured._replace(algebra=algebra).problem(sink)

@@ -11,15 +11,15 @@ from numpy.typing import ArrayLike
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.outputs import allocate
 from hmlp.neighbors.selection import Search
-from hmlp.ops.graph import Algebra
 from hmlp.packing.panels import prepack
-from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, measure_for
-from hmlp.pairs.metric import Metric
-from hmlp.pairs.points import first_row_where, point_sets
+from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for
+from hmlp.pairs.metric import Choice, FunctionMetric
+from hmlp.pairs.points import first_row_where, point_batch, point_sets
 from hmlp.pairs.results import HALF_LIMIT, rounded
 from hmlp.pairs.wide import is_wide
-from hmlp.problem.problem import Problem
+from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Within
+from hmlp.programs.batches import Batch, is_batch
 from hmlp.run import run
 
 if TYPE_CHECKING:
@@ -31,25 +31,24 @@ _PAIRS_THAT_SURELY_FIT = 1 << 26
 _BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
 
 
-def knn(
-    X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: str | Metric = "euclidean", **params: Any
-) -> tuple[np.ndarray, np.ndarray]:
+def knn(X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: Choice = "euclidean", **params: Any) -> Any:
     """Find the k rows of Y nearest to each row of X, exactly.
 
     Parameters
     ----------
-    X : array_like of shape (m, d)
+    X : array_like of shape (..., m, d), or a list of 2-D arrays
         The queries.
-    Y : array_like of shape (n, d), optional
-        The points to search. By default they are X, and each point is left out of its own list.
+    Y : array_like of shape (..., n, d), or a list of 2-D arrays, optional
+        The points to search. By default they are X, and each point is left out of its own list. Leading axes
+        broadcast, and a list is a ragged batch that gives a list of (distances, indices).
     k : int, default 1
     metric, **params
         As for `cdist`. With "inner_product", greater is nearer. Defaults for `V` and `VI` come from Y alone.
 
     Returns
     -------
-    distances : ndarray of shape (m, k)
-    indices : ndarray of shape (m, k), int64
+    distances : ndarray of shape (..., m, k)
+    indices : ndarray of shape (..., m, k), int64
         Ordered by distance and then by index, with a NaN distance last. A query's result does not depend on
         the other queries.
 
@@ -63,6 +62,9 @@ def knn(
     >>> hmlp.knn([[0.0]], [[1.0], [-1.0], [3.0], [0.5]], k=3)
     (array([[0.5, 1. , 1. ]]), array([[3, 0, 1]]))
     """
+    if is_batch(X, Y):
+        with point_batch(X, Y) as batch:
+            return _nearest_in_batch(batch, Y is None, k, metric, params)
     return _nearest(*_single_use(X, Y, metric, params), k)
 
 
@@ -71,7 +73,7 @@ def radius_neighbors(
     Y: ArrayLike | None = None,
     *,
     radius: ArrayLike,
-    metric: str | Metric = "euclidean",
+    metric: Choice = "euclidean",
     **params: Any,
 ) -> csr_array:
     """Find the rows of Y within a distance of each row of X, exactly.
@@ -79,7 +81,7 @@ def radius_neighbors(
     Parameters
     ----------
     X, Y, metric, **params
-        As for `knn`.
+        As for `knn`, without batches.
     radius : float or array_like of shape (m,)
         The greatest distance to include, for all queries or for each. With "inner_product", the least value.
 
@@ -121,7 +123,7 @@ class Neighbors:
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
-    def __init__(self, Y: ArrayLike, metric: str | Metric = "euclidean", **params: Any) -> None:
+    def __init__(self, Y: ArrayLike, metric: Choice = "euclidean", **params: Any) -> None:
         points = as_points(Y, "Y")
         self._points = points.astype(native(points.dtype), order="C")
         self._metric = metric
@@ -137,7 +139,7 @@ class Neighbors:
         # The layout suits only this machine, so it is made again on loading.
         return object.__new__, (type(self),), (self._points, self._metric, self._params)
 
-    def __setstate__(self, state: tuple[np.ndarray, str | Metric, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[np.ndarray, Choice, dict[str, Any]]) -> None:
         Neighbors.__init__(self, state[0], state[1], **state[2])
 
     def __repr__(self) -> str:
@@ -181,13 +183,14 @@ def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
     points = measure.points(Y)
     if measure.formula.unguarded is not None:
         points.scan()
-    if points.dtype == points.array.dtype and points.dtype.char not in "eFD":
+    is_read_as_it_is = points.dtype == points.array.dtype and not isinstance(measure.formula.ops, FunctionMetric)
+    if is_read_as_it_is and points.dtype.char not in "eFD":
         points.packed = prepack(points.array)
     return points
 
 
 def _single_use(
-    X: ArrayLike, Y: ArrayLike | None, metric: str | Metric, params: dict[str, Any]
+    X: ArrayLike, Y: ArrayLike | None, metric: Choice, params: dict[str, Any]
 ) -> tuple[Search, Points, np.ndarray | None]:
     x, y = point_sets(X, Y)
     refuse_nan(metric, "X", x)
@@ -221,20 +224,43 @@ def checked_k(k: Any, points: int, among_itself: bool) -> int:
 
 def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
     k = checked_k(k, len(search.Y), skip is not None)
-    algebra, dtype = search.algebra(X)
-    found = search.nearest(X, k, skip, algebra)
+    ranking, dtype = search.ranking(X)
+    found = search.nearest(X, k, skip, ranking)
     return as_distances(found.values, dtype, search.measure.formula.descending), found.indices
+
+
+def _nearest_in_batch(batch: Batch, is_alone: bool, k: int, metric: Choice, params: dict[str, Any]) -> Any:
+    """`is_alone` says that Y was not given."""
+    k = checked_k(k, int(batch.n.min(initial=2**62)), is_alone)
+    if batch.is_ragged and not batch.count:
+        return []
+    X, Y = batch.x.flat, batch.y.flat
+    refuse_nan(metric, "X", X)
+    if Y is not X:
+        refuse_nan(metric, "Y", Y)
+    if batch.count and goes_by_members(metric, batch):
+        found = [_nearest(*_single_use(x, None if is_alone else y, metric, params), k) for x, y in batch.members()]
+        distances, indices = map(np.concatenate, zip(*found, strict=True))
+    else:
+        measure = measure_for(metric, params, X, Y, (Y[:0],))
+        queries, points = measure.pair(X, Y)
+        search = Search(measure, points)
+        ranking, dtype = search.ranking(queries, batch)
+        nearest = search.nearest(queries, k, batch.own_columns() if is_alone else None, ranking)
+        distances = as_distances(nearest.values, dtype, measure.formula.descending)
+        indices = batch.local(nearest.indices)
+    return batch.zipped([batch.by_rows(distances), batch.by_rows(indices)])
 
 
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:
     from scipy.sparse import csr_array
 
-    algebra, dtype = search.algebra(X)
+    ranking, dtype = search.ranking(X)
     descending = search.measure.formula.descending
-    limits = _limits(radius, len(X), algebra.dtypes[0], dtype, descending)
-    _refuse_too_many(search, algebra, X, limits)
+    limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
+    _refuse_too_many(search, ranking, X, limits)
     sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
-    run(search.measure.problem(algebra, X, search.Y, sink))
+    run(ranking.problem(sink))
     shape = len(X), len(search.Y)
     index = np.int32 if max(shape) < 2**31 else np.int64  # Much of SciPy and scikit-learn takes only int32.
     rows, columns, values = (
@@ -277,16 +303,17 @@ def _greatest_rounding_to(halves: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(midpoints.astype(np.float16) > halves, np.nextafter(midpoints, -np.inf), midpoints)
 
 
-def _refuse_too_many(search: Search, algebra: Algebra, X: Points, limits: np.ndarray) -> None:
+def _refuse_too_many(search: Search, ranking: Pairing, X: Points, limits: np.ndarray) -> None:
     """Estimates the result's size from a sample, before a search that could fill the memory."""
     total = len(X) * len(search.Y)
-    if total <= _PAIRS_THAT_SURELY_FIT or algebra.finish.graph.inputs.keys() & {"i", "j"}:
+    is_function = isinstance(search.measure.formula.ops, FunctionMetric)  # Its i and j only find its points.
+    if total <= _PAIRS_THAT_SURELY_FIT or (ranking.algebra.finish.graph.inputs.keys() & {"i", "j"} and not is_function):
         return
     # Rows drawn at random, as evenly spaced ones would meet themselves far too often when X is Y.
     rng = np.random.default_rng(0)
     rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
     sink = Within(limits[rows], [])
-    run(Problem(algebra, X.operand().picked(rows), search.Y.operand().picked(columns), sink))
+    run(Search(search.measure, search.Y[columns]).ranking(X[rows])[0].problem(sink))
     pairs = max(0, sum(len(values) for _, _, values in sink.found) - _CHANCE_HITS) * total // _SAMPLE**2
     hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)

@@ -24,8 +24,10 @@ from hmlp.pairs.formula import Formula, Quadratic
 from hmlp.pairs.measure import Measure, Points
 from hmlp.pairs.metric import Metric, algebra_of
 from hmlp.problem.domains import Ranges
+from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Nearest, Store
+from hmlp.programs.batches import Batch
 from hmlp.run import run
 
 LEAST_QUERIES = 48  # Fewer do not repay a sieve's extra passes over Y.
@@ -54,32 +56,38 @@ class Search:
         self.measure, self.Y = measure, Y
         self._expansions: dict[np.dtype, Expansion | None] = {}
 
-    def algebra(self, X: Points) -> tuple[Algebra, np.dtype]:
-        """Ops that give a float which is less for a nearer point, and the dtype of the metric's own value."""
+    def ranking(self, X: Points, batch: Batch | None = None) -> tuple[Pairing, np.dtype]:
+        """Floats that are less for a nearer point, and the dtype of the metric's own value."""
         measure, dtype = self.measure, self.measure.dtype
         if measure.formula.descending:
             measure = Measure(Formula(replace(measure.formula.ops, opkernel=neg)))
         if dtype is not None:
-            return measure.algebra(X, self.Y, np.promote_types(dtype, np.float32)), dtype
-        algebra = measure.algebra(X, self.Y)
+            return measure.pairing(X, self.Y, np.promote_types(dtype, np.float32), batch=batch), dtype
+        ranking = measure.pairing(X, self.Y, batch=batch)
+        algebra = ranking.algebra
         dtype = algebra.dtypes[0]
         if algebra.is_tuple or dtype.kind == "c":
             gives = "a tuple" if algebra.is_tuple else dtype
             raise TypeError(f"metric must give one real number to order neighbours by, but gives {gives}")
         if dtype.kind != "f" or dtype.itemsize < 4:
-            algebra = measure.algebra(X, self.Y, np.float64)
-        return algebra, dtype
+            ranking = measure.pairing(X, self.Y, np.float64, batch=batch)
+        return ranking, dtype
 
-    def nearest(self, X: Points, k: int, skip: np.ndarray | None, algebra: Algebra) -> Nearest:
+    def nearest(self, X: Points, k: int, skip: np.ndarray | None, ranking: Pairing) -> Nearest:
+        algebra, (count, dimension) = ranking.algebra, (ranking.a.shape[0], X.array.shape[1])
         hint = "ask for fewer neighbours, or pass the queries in parts"
-        indices = allocate((len(X), k), np.int64, hint=hint)
-        result, done = Nearest(allocate((len(X), k), algebra.dtypes[0], hint=hint), indices, skip), 0
-        with tracking(X.array.size * len(self.Y)):
+        indices = allocate((count, k), np.int64, hint=hint)
+        result, done = Nearest(allocate((count, k), algebra.dtypes[0], hint=hint), indices, skip), 0
+        if ranking.ranges is not None:
+            run(ranking.problem(result))
+            return result
+        with tracking(count * dimension * len(self.Y)):
             for sieve in self._sieves(X, k, algebra):
                 done += self._sift(sieve, algebra, X[done:], _part(result, slice(done, None)))
-                if done == len(X):
+                if done == count:
                     return result
-            run(self.measure.problem(algebra, X[done:], self.Y, _part(result, slice(done, None))))
+            rest = ranking._replace(a=X[done:].operand()) if done else ranking
+            run(rest.problem(_part(result, slice(done, None))))
         return result
 
     def _sift(self, sieve: Sieve, algebra: Algebra, X: Points, result: Nearest) -> int:
@@ -94,7 +102,7 @@ class Search:
                 break
             if len(failed):
                 again = _part(sink, failed)
-                problem = self.measure.problem(algebra, queries, self.Y, again)
+                problem = self.measure.by_algebra(algebra, queries, self.Y).problem(again)
                 run(problem._replace(a=problem.a.picked(failed)))
                 sink.values[failed], sink.indices[failed] = again.values, again.indices
             done += len(queries)
@@ -128,7 +136,7 @@ class Search:
         """Ranks without the square root, which can give two sums the same distance."""
         sums, indices = np.empty((len(X), count), X.dtype), np.empty((len(X), count), np.int64)
         algebra = algebra_of(ops, X.dtype, self.Y.dtype)
-        run(self.measure.problem(algebra, X, self.Y, Nearest(sums, indices, skip)))
+        run(self.measure.by_algebra(algebra, X, self.Y).problem(Nearest(sums, indices, skip)))
         distances = np.sqrt(sums).astype(dtype, copy=False)
         # Other points with the last sum follow the last candidate, so they cannot enter if that stays last.
         stays_last = ((distances < distances[:, -1:]) | (indices <= indices[:, -1:])).all(axis=1)

@@ -1,34 +1,43 @@
 """Binds a metric and its parameters to the dtypes of two point sets, and poses its problems.
 
-Every function of two point sets gets its algebra and its operands from a `Measure`.
+Every function of two point sets gets its `Pairing` from a `Measure`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_array, native
+from hmlp.ops import kinds
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Algebra, Shortcut
 from hmlp.ops.limits import CACHED_TRACES
+from hmlp.ops.trace import Traced
+from hmlp.ops.vectors import Vector
 from hmlp.pairs.estimates import ESTIMATED
 from hmlp.pairs.formula import Formula, Space
-from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.metric import FunctionMetric, Metric, algebra_of
 from hmlp.pairs.metrics import METRICS
 from hmlp.pairs.names import parameters
 from hmlp.pairs.points import magnitudes, on_host, result_dtype, working_dtype
 from hmlp.pairs.wide import WIDE, is_wide, widened
-from hmlp.problem.problem import Operand, Problem, Sink
+from hmlp.problem.pairing import Pairing
+from hmlp.problem.problem import Operand
+from hmlp.programs.batches import Batch
+from hmlp.programs.program import program_of
+from hmlp.programs.reductions import dtype_of
+from hmlp.programs.stages import paired
 
 ARRAY_PARAMETERS = {"w": 1, "V": 1, "VI": 2}  # With their numbers of axes.
 
 # Against fewer points than this, the ops that suit all magnitudes cost less than a scan for the magnitudes.
 _WORTH_A_SCAN = 8
+_LARGE_MEMBER = 1 << 26  # Steps. They take some ten times as long as a call from Python.
 
 
 class Points:
@@ -42,7 +51,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.array)
 
-    def __getitem__(self, rows: slice) -> Points:
+    def __getitem__(self, rows: slice | np.ndarray) -> Points:
         return Points(self.array[rows], self.dtype, self._magnitudes)
 
     def operand(self) -> Operand:
@@ -103,9 +112,18 @@ class Measure:
             ops = self.formula.unguarded
         return self.trace(ops, a.dtype, b.dtype, self.dtype if dtype is None else dtype)
 
-    def problem(self, algebra: Algebra, a: Points, b: Points, sink: Sink) -> Problem:
+    def pairing(
+        self, a: Points, b: Points, dtype: Any = None, *, guarded: bool = True, batch: Batch | None = None
+    ) -> Pairing:
+        """The metric of those points, with `dtype` and `guarded` as above. With a batch, they are its flat ones."""
+        if isinstance(ops := self.formula.ops, FunctionMetric):
+            return _of_function(ops, batch or Batch(a.array, b.array), dtype)
+        pairing = self.by_algebra(self.algebra(a, b, dtype, guarded=guarded), a, b)
+        return pairing if batch is None else batch.spread(pairing)
+
+    def by_algebra(self, algebra: Algebra, a: Points, b: Points) -> Pairing:
         shortcut = self._shortcut if b.packed is None else None
-        return Problem(algebra, a.operand(), b.operand()._replace(packed=b.packed), sink, None, shortcut, sink.domain)
+        return Pairing(algebra, a.operand(), b.operand()._replace(packed=b.packed), shortcut)
 
     @cached_property
     def _shortcut(self) -> Shortcut | None:
@@ -114,6 +132,14 @@ class Measure:
             return None
         cheap = algebra_of(replace(self.formula.ops, op1=self.formula.finite_op1), dtype, dtype)
         return Shortcut(cheap.fold.step, prepare_op(lambda x: ~np.isfinite(x), (dtype,)))
+
+
+def _of_function(metric: FunctionMetric, batch: Batch, dtype: Any) -> Pairing:
+    with program_of(metric.function, batch, metric.noun, most_arguments=2) as program:
+        if program.is_tuple or type(value := program.members[0]) is Vector:
+            raise TypeError(f"{metric.noun} must give one number; hmlp.pairwise takes tuples and vectors")
+        dtype = dtype_of(value) if dtype is None else np.dtype(dtype)
+        return paired(program, [program.r.force(value, kinds.of_dtype(dtype, "out"))], [dtype])
 
 
 def measure_for(
@@ -125,18 +151,34 @@ def measure_for(
     return users_measure(metric, params, X, Y)
 
 
+def goes_by_members(metric: Any, batch: Batch) -> bool:
+    """Whether a batch is measured one member at a time, as separate calls would be.
+
+    V and VI, and the origin that they are applied from, belong to each member. And a large member is quicker on
+    its own, by a matrix product or in parts along j.
+    """
+    if not isinstance(metric, str):
+        return False
+    is_large = batch.pairs() * batch.x.width >= _LARGE_MEMBER * batch.count
+    return is_large or not ESTIMATED.isdisjoint(parameters(METRICS.find(metric)))
+
+
 def users_measure(metric: Any, params: Mapping[str, Any], X: Array, Y: Array, noun: str = "metric") -> Measure:
     """For whatever was passed as a metric or a kernel and is not a name. Its ops see X and Y as they are."""
-    if callable(metric):
-        raise TypeError(
-            f"{noun} cannot be a function of two whole rows; describe it coordinate by coordinate with "
-            "hmlp.Metric, for example Metric(lambda x, y: abs(x - y))"
-        )
+    if isinstance(metric, Traced) or (callable(metric) and not isinstance(metric, Metric)):
+        return Measure(Formula(FunctionMetric(function=with_params(metric, params), noun=noun)))
     if not isinstance(metric, Metric):
-        raise TypeError(f"{noun} must be a name or an hmlp.Metric, not {type(metric).__name__}")
+        raise TypeError(
+            f"{noun} must be a name, a function of two points or an hmlp.Metric, not {type(metric).__name__}"
+        )
     for name in params:
         raise TypeError(f"a Metric takes no parameter {name!r}; let its ops capture the value")
     return Measure(Formula(metric), trace=_kernel_algebra if noun == "kernel" else algebra_of)
+
+
+def with_params(function: Any, params: Mapping[str, Any]) -> Any:
+    """As in SciPy, a function gets the parameters as keywords."""
+    return partial(function, **params) if params else function
 
 
 def _kernel_algebra(*arguments: Any) -> Algebra:

@@ -79,6 +79,22 @@ class TracedMetric(Metric):
         return TracedMetric(algebra=self.algebra._replace(finish=reindexed(self.algebra.finish, {"i": i, "j": j})))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FunctionMetric(Metric):
+    """A user's function of two whole points, or its trace. It has no ops on coordinates."""
+
+    op2: Any = None
+    op1: Any = None
+    function: Any
+    noun: str  # The argument that it was given as.
+
+    def __post_init__(self) -> None:
+        pass
+
+
+Choice = str | Metric | Callable[..., Any]  # What may be passed as `metric` or `kernel`.
+
+
 def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = None) -> Algebra:
     """The ops, for native dtypes. They fold in order, so a pair's value is the same in a problem of any shape."""
     if isinstance(ops, TracedMetric):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_points, same_device
+from hmlp.programs.batches import Batch
 
 # A float32 sum of n like terms drifts by up to n / 4 roundings. Past this many it is kept in float64.
 LONGEST_FLOAT32_SUM = 2048
@@ -28,6 +30,22 @@ def point_sets(X: Any, Y: Any, *, device: bool = False) -> tuple[Array, Array]:
     if X.shape[1] != Y.shape[1]:
         raise ValueError(f"X and Y must have the same number of coordinates, but have shapes {X.shape} and {Y.shape}")
     return X, Y
+
+
+@contextmanager
+def point_batch(X: Any, Y: Any, *, distinct: bool = False) -> Iterator[Batch]:
+    """The same for stacks or lists of point sets. An error that names a row is told how rows are counted."""
+    batch = Batch(X, Y, distinct)
+    if batch.count and batch.x.width != batch.y.width:
+        raise ValueError(
+            f"X and Y must have the same number of coordinates, but have {batch.x.width} and {batch.y.width}"
+        )
+    try:
+        yield batch
+    except ValueError as error:
+        if " in row " in str(error):
+            error.add_note("Rows are counted through all the members of the batch in turn.")
+        raise
 
 
 def result_dtype(X: Array, Y: Array, *weights: Array) -> np.dtype:

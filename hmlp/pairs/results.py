@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import Array, same_device
+from hmlp.gate.arrays import Array, native, same_device
 from hmlp.gate.outputs import allocate, check_disjoint, check_out
 from hmlp.ops.errors import warn
 from hmlp.problem.problem import Problem
-from hmlp.problem.sinks import Condense, Store
+from hmlp.problem.sinks import Condense, Scatter, Store
+from hmlp.programs.batches import Batch
 from hmlp.run import run, unaliased
 
 HALF_LIMIT = 65504.0  # The greatest float16.
@@ -25,10 +26,15 @@ def destination(
 
     Results of `dtypes` may be cast to `out` as by a NumPy ufunc. `hint` is as for `allocate`.
     """
-    sink = Condense if len(shape) == 1 else Store
     if out is None:
         arrays = tuple([allocate(shape, dtype, like=X, hint=hint) for dtype in dtypes])
-        return sink(arrays), arrays if is_tuple else arrays[0]
+        out = arrays if is_tuple else arrays[0]
+    else:
+        arrays = _checked(out, shape, dtypes, is_tuple, X)
+    return Condense(arrays, [len(X)]) if len(shape) == 1 else Store(arrays), out
+
+
+def _checked(out: Any, shape: tuple[int, ...], dtypes: tuple[np.dtype, ...], is_tuple: bool, X: Array) -> tuple:
     if is_tuple and not (isinstance(out, tuple) and len(out) == len(dtypes)):
         raise TypeError(f"out must be a tuple of {len(dtypes)} arrays, because the metric gives a tuple")
     arrays = tuple([check_out(member, shape, None) for member in (out if is_tuple else (out,))])
@@ -38,7 +44,63 @@ def destination(
             raise TypeError(f"out has dtype {array.dtype}, which cannot hold the {dtype} result; make it {dtype}")
     if is_tuple:
         check_disjoint(arrays)
-    return sink(arrays), out
+    return arrays
+
+
+class BatchDestination:
+    """As `destination`, for a batch. The `sink` has 1-D arrays, with each member's entries in turn."""
+
+    def __init__(
+        self, out: Any, batch: Batch, is_condensed: bool, dtypes: tuple[np.dtype, ...], is_tuple: bool, hint: str
+    ) -> None:
+        self._out, self._batch, self._is_condensed, self._is_tuple = out, batch, is_condensed, is_tuple
+        self._targets = [] if out is None else self._checked_targets(dtypes)
+        if self._targets:
+            dtypes = tuple([np.result_type(*{x.dtype for x in each}) for each in zip(*self._targets, strict=True)])
+        if self._is_in_place():
+            arrays, self._targets = tuple([target.reshape(-1) for target in self._targets[0]]), []
+        else:
+            size = (batch.pairs() - batch.rows) // 2 if is_condensed else batch.pairs()
+            arrays = tuple([allocate((size,), dtype, hint=hint) for dtype in dtypes])
+        self.sink = Condense(arrays, batch.m) if is_condensed else Scatter(arrays, batch.pair_offsets())
+
+    def shape_of(self, m: int, n: int) -> tuple[int, ...]:
+        """Of one member's result."""
+        return (m * (m - 1) // 2,) if self._is_condensed else (m, n)
+
+    def _checked_targets(self, dtypes: tuple[np.dtype, ...]) -> list[tuple]:
+        batch, outs = self._batch, self._out
+        if not batch.is_ragged:
+            outs, shapes = [outs], [batch.shape + self.shape_of(batch.x.size, batch.y.size)]
+        elif isinstance(outs, list) and len(outs) == batch.count:
+            shapes = list(map(self.shape_of, batch.m.tolist(), batch.n.tolist()))
+        else:
+            raise TypeError(f"out must be a list of {batch.count} arrays, because the points are a list")
+        targets = [_checked(*each, dtypes, self._is_tuple, batch.x.flat) for each in zip(outs, shapes, strict=True)]
+        check_disjoint(array for target in targets for array in target)
+        return targets
+
+    def _is_in_place(self) -> bool:
+        if self._batch.is_ragged or not self._targets:
+            return False
+        points = self._batch.x.flat, self._batch.y.flat
+        return all(
+            target.flags.c_contiguous and not any(np.may_share_memory(target, x) for x in points)
+            for target in self._targets[0]
+        )
+
+    def result(self) -> Any:
+        """What to give the user, once the sink is filled."""
+        batch = self._batch
+        results = list(map(batch.by_triangles if self._is_condensed else batch.by_pairs, self.sink.out))
+        if self._out is None:
+            return batch.zipped(results) if self._is_tuple else results[0]
+        for targets, members in zip(
+            self._targets, batch.zipped(results) if batch.is_ragged else [results], strict=False
+        ):
+            for target, member in zip(targets, members, strict=True):
+                target[...] = rounded(member, native(target.dtype))
+        return self._out
 
 
 def rounded(values: Array, dtype: np.dtype) -> Array:
@@ -62,7 +124,7 @@ def store(sink: Store, pose: Callable[[], Problem], quicker: Callable[[], bool] 
     if problem and any(np.isinf(sink.out[member]).any() for member in halves):
         algebra = problem.algebra._replace(dtypes=problem.algebra.finish.graph.dtypes)
         unrounded = tuple(allocate(sink.out[0].shape, dtype, like=sink.out[0]) for dtype in algebra.dtypes)
-        run(problem._replace(algebra=algebra, sink=type(sink)(unrounded)))
+        run(problem._replace(algebra=algebra, sink=sink.into(unrounded)))
         for member in halves:
             _report_overflow(unrounded[member])
 

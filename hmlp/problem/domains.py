@@ -15,6 +15,10 @@ class Band(NamedTuple):
     low: int = -FAR
     high: int = FAR
 
+    @property
+    def band(self) -> Band:
+        return self
+
 
 ALL_PAIRS = Band()
 
@@ -29,6 +33,7 @@ class Ranges(NamedTuple):
     row_edges: np.ndarray  # (blocks + 1,)
     range_edges: np.ndarray  # (blocks + 1,)
     columns: np.ndarray  # (ranges, 2): where each begins and ends.
+    band: Band = ALL_PAIRS  # Of those pairs, only the ones in it exist.
 
     def extent(self) -> tuple[int, int, int]:
         """The number of blocks, and the most rows and the most columns that one block and one range have."""

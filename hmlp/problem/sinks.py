@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,35 +42,36 @@ class Store(Sink):
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         return Opened(self.out)
 
-
-class _StoreRows(Store):
-    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
-        return Ending(epilogues.StoreRows, True, tuple(out.dtype for out in self.out))
-
-    def _opened(self, offsets: np.ndarray) -> Opened:
-        return Opened([*(out[None] for out in self.out), offsets[:, None]])
+    def into(self, out: tuple[Array, ...]) -> Store:
+        """The same sink with other arrays."""
+        sink = copy.copy(self)
+        sink.out = out
+        return sink
 
 
-class Condense(_StoreRows):
-    """`out` is 1-D and holds the entries with j > i, row after row. Needs m = n."""
-
-    domain = Band(low=1)
-
-    def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
-        assert problem.domain == self.domain
-        rows = np.arange(problem.b.shape[-2], dtype=np.int64)
-        return self._opened((2 * len(rows) - 3 - rows) * rows // 2 - 1)
-
-
-class Scatter(_StoreRows):
+class Scatter(Store):
     """`out` is 1-D, and (i, j) goes to place offsets[i] + j. No batch axes."""
 
     def __init__(self, out: tuple[Array, ...], offsets: np.ndarray) -> None:
         super().__init__(out)
         self.offsets = offsets  # Contiguous int64.
 
+    def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
+        return Ending(epilogues.StoreRows, True, tuple(out.dtype for out in self.out))
+
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
-        return self._opened(self.offsets)
+        assert problem.domain.band == self.domain
+        return Opened([*(out[None] for out in self.out), self.offsets[:, None]])
+
+
+class Condense(Scatter):
+    """`out` holds each point set's entries with j > i, row after row. The sets follow each other along both axes."""
+
+    domain = Band(low=1)
+
+    def __init__(self, out: tuple[Array, ...], sizes: Sequence[int] | np.ndarray) -> None:
+        last = (np.cumsum(sizes, dtype=np.int64) - 1).repeat(sizes)  # Each row's last column.
+        super().__init__(out, np.cumsum(last - np.arange(len(last))) - 1 - last)
 
 
 @dataclass(slots=True)

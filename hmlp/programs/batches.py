@@ -7,6 +7,7 @@ members share it. `Ranges` then pairs each block of rows with its member's colum
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,9 @@ import numpy as np
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.host import is_array
 from hmlp.microkernels.captured import data_address
-from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
+from hmlp.ops.rewrite import reindexed, renamed
+from hmlp.problem.domains import Ranges
+from hmlp.problem.pairing import Pairing
 
 
 def is_ragged(x: Any) -> bool:
@@ -23,14 +26,36 @@ def is_ragged(x: Any) -> bool:
     return isinstance(x, list) and (not x or any(is_array(member) and np.ndim(member) > 1 for member in x[:2]))
 
 
+def is_batch(X: Any, Y: Any = None) -> bool:
+    """Whether either argument holds several point sets."""
+    return _has_sets(X) or (Y is not None and _has_sets(Y))
+
+
+def _has_sets(x: Any) -> bool:
+    if not isinstance(x, list | tuple):
+        return getattr(x, "ndim", 2) > 2
+    first, axes = x, 0
+    while isinstance(first, list | tuple) and first and axes < 3:
+        first, axes = first[0], axes + 1
+    return is_ragged(x) or axes + getattr(first, "ndim", 0) > 2
+
+
 def _starts(sizes: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-class Side:
-    """The points of X or of Y, numbered as lines, set after set."""
+def _places(sizes: np.ndarray) -> np.ndarray:
+    """Numbers the elements of each run from 0: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(sizes.sum()) - _starts(sizes).repeat(sizes)
 
-    def __init__(self, given: Any, name: str) -> None:
+
+class Side:
+    """The points of X or of Y, numbered as lines, set after set.
+
+    A set that a stack repeats by broadcasting is numbered once, unless the repeats are `distinct`.
+    """
+
+    def __init__(self, given: Any, name: str, distinct: bool = False) -> None:
         self.is_ragged = is_ragged(given)
         if self.is_ragged:
             self._arrays = [as_points(member, f"{name}[{n}]") for n, member in enumerate(given)]
@@ -40,7 +65,7 @@ class Side:
             stack = as_array(given, name)
             stack = stack if stack.ndim > 2 else as_points(stack, name)
             self.shape = stack.shape[:-2]
-            stack = stack[tuple([slice(None if stride else 1) for stride in stack.strides[:-2]])]  # Undo broadcasts.
+            stack = stack[tuple([slice(None if stride or distinct else 1) for stride in stack.strides[:-2]])]
             self.stored_shape, count = stack.shape[:-2], math.prod(stack.shape[:-2])
             self._arrays = [stack.reshape(count * stack.shape[-2], stack.shape[-1])]
             self.sizes, self.size = np.full(count, stack.shape[-2], np.int64), stack.shape[-2]
@@ -78,11 +103,11 @@ class Side:
 
 
 class Batch:
-    """The arguments X and Y. Its arrays have an entry for each member, but for `owners`."""
+    """The arguments X and Y. Its arrays have an entry for each member, but for `owners`. `distinct` is for Y."""
 
-    def __init__(self, X: Any, Y: Any) -> None:
-        self.x = Side(X, "X")
-        self.y = self.x if Y is None else Side(Y, "Y")
+    def __init__(self, X: Any, Y: Any, distinct: bool = False) -> None:
+        self.x = Side(X, "X", distinct and Y is None)
+        self.y = self.x if Y is None else Side(Y, "Y", distinct)
         self.is_ragged, self.shape = self.x.is_ragged or self.y.is_ragged, _common_shape(self.x, self.y)
         self.count = math.prod(self.shape)
         x_sets, y_sets = (
@@ -97,7 +122,7 @@ class Batch:
         )
         self.rows, self.columns = int(self.m.sum()), self.y.lines
         self.shares_x, self.shares_y = len(self.x.sizes) != self.count, len(self.y.sizes) != self.count
-        self.domain: Domain = ALL_PAIRS
+        self.ranges: Ranges | None = None
         self.owners = np.zeros(1, np.int64)  # The member of each block of rows.
         if self.count != 1:
             self.cut_into_blocks()
@@ -109,11 +134,38 @@ class Batch:
         self.owners = owners = np.arange(self.count).repeat(counts)
         first_rows = self.first_rows[owners] + (np.arange(len(owners)) - _starts(counts)[owners]) * height
         columns = np.column_stack([self.first_columns, self.first_columns + self.n])[owners]
-        self.domain = Ranges(np.append(first_rows, self.rows), np.arange(len(owners) + 1), columns)
+        self.ranges = Ranges(np.append(first_rows, self.rows), np.arange(len(owners) + 1), columns)
 
     def lines_of_rows(self) -> np.ndarray:
         """Which line of X each row is."""
         return np.arange(self.rows) + (self.first_lines - self.first_rows).repeat(self.m)
+
+    def own_columns(self) -> np.ndarray:
+        """The column of each row's pair with j = i."""
+        return np.arange(self.rows) + (self.first_columns - self.first_rows).repeat(self.m)
+
+    def members(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each member's X and Y: one object if they are the same points."""
+        for line, m, column, n in np.column_stack([self.first_lines, self.m, self.first_columns, self.n]).tolist():
+            x = self.x.flat[line : line + m]
+            yield x, x if self.y is self.x else self.y.flat[column : column + n]
+
+    def spread(self, pairing: Pairing) -> Pairing:
+        """The batch's own pairs, from a pairing of all the lines of X with all those of Y.
+
+        Its `finish` then gets the member's i, j and batch where it asks for them.
+        """
+        if self.count == 1:
+            return pairing
+        finish = pairing.algebra.finish
+        if finish.graph.inputs.keys() & {"i", "j", "batch"}:
+            own = {"i": _places(self.m), "j": _places(self.y.sizes), "block": self.owners}
+            finish = reindexed(renamed(finish, {"batch": "block"}), own)
+        a = pairing.a.picked(self.lines_of_rows()) if self.shares_x else pairing.a
+        return pairing._replace(algebra=pairing.algebra._replace(finish=finish), a=a, ranges=self.ranges)
+
+    def pairs(self) -> int:
+        return sum((self.m.astype(object) * self.n).tolist())
 
     def pair_offsets(self) -> np.ndarray:
         """For each row: with a column added, the pair's place among all the members' matrices in turn."""
@@ -140,6 +192,12 @@ class Batch:
             return result.reshape(*self.shape, self.x.size, self.y.size, *result.shape[1:])
         places = zip(_starts(self.m * self.n).tolist(), self.m.tolist(), self.n.tolist(), strict=True)
         return [result[first : first + m * n].reshape(m, n, *result.shape[1:]) for first, m, n in places]
+
+    def by_triangles(self, result: np.ndarray) -> Any:
+        """Likewise, if it is the pairs with j > i."""
+        if not self.is_ragged:
+            return result.reshape(*self.shape, self.x.size * (self.x.size - 1) // 2)
+        return np.split(result, np.cumsum(self.m * (self.m - 1) // 2))[:-1]
 
     def by_members(self, result: np.ndarray) -> Any:
         return list(result) if self.is_ragged else result.reshape(*self.shape, *result.shape[1:])

@@ -54,7 +54,7 @@ def _given(program: Program, results: list[Any]) -> Any:
 
 def every_pair(program: Program) -> Any:
     batch, members = program.batch, program.members
-    pairs = sum((batch.m.astype(object) * batch.n).tolist())
+    pairs = batch.pairs()
     check_room(pairs * sum(dtype_of(x).itemsize * (len(x) if type(x) is Vector else 1) for x in members), _HINT)
     outs = [allocate((pairs, *_shape_of(member)), dtype_of(member), hint=_HINT) for member in members]
     values, arrays = [], []

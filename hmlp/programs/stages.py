@@ -20,12 +20,18 @@ from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import MAX_MEMBERS
 from hmlp.ops.loops import descend, substituted, with_columns_contiguous
 from hmlp.ops.vectors import Point, Vector, index
+from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Operand, Problem, Sink, depthless
 from hmlp.programs.program import Program, no_terms
 
 
 def posed(program: Program, values: Sequence[int], sink: Sink, reduce: Fold | None = None) -> Problem:
     """The problem that gives those nodes of each pair to the sink."""
+    return paired(program, values, [out.dtype for out in sink.outputs], reduce).problem(sink)
+
+
+def paired(program: Program, values: Sequence[int], dtypes: Sequence[np.dtype], reduce: Fold | None = None) -> Pairing:
+    """The same, for a sink whose outputs have those dtypes."""
     r, roots = program.r, [*values, *program.faults]
     first = _FirstProduct(program, roots)
     states = {fold: r.emit("input", r.dtype(fold), (), f"v{n}") for n, fold in enumerate(first.terms)}
@@ -37,8 +43,7 @@ def posed(program: Program, values: Sequence[int], sink: Sink, reduce: Fold | No
         floats = [node.dtype for node in finish.graph.nodes if node.dtype.kind in "fc"] or finish.graph.dtypes
         fold = no_terms(min(floats, key=lambda dtype: dtype.itemsize))
         a, b = depthless([program.batch.rows]), depthless([program.batch.columns])
-    algebra = Algebra(fold, finish, reduce, tuple([out.dtype for out in sink.outputs]), True)
-    return Problem(algebra, a, b, sink, domain=program.batch.domain)
+    return Pairing(Algebra(fold, finish, reduce, tuple(dtypes), len(dtypes) > 1), a, b, None, program.batch.ranges)
 
 
 class _FirstProduct:

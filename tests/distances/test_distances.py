@@ -455,7 +455,7 @@ def test_out_and_empty_sets():
         ({"metric": "Tanimoto"}, ValueError, "did you mean 'jaccard'"),
         ({"metric": "seuclidean", "V": [1, 0, 1]}, ValueError, r"V\[1\] is 0"),
         ({"metric": "seuclidean", "Y": [[0, 0, 0], [2, np.nan, 2]]}, ValueError, "column 1 is not finite"),
-        ({"metric": lambda u, v: 0}, TypeError, "hmlp.Metric"),
+        ({"metric": 0}, TypeError, "hmlp.Metric"),
         ({"metric": None}, TypeError, "metric must be"),
         ({"p": 3}, TypeError, "no parameter 'p'; it takes w"),
         ({"space": 3}, TypeError, "no parameter 'space'"),

@@ -21,7 +21,7 @@ from tests.support.weighing import weighed
 def test_condensed_store(n, k, seed, blocking):
     (a,), out = whole_numbers(seed, (n, k)), np.full(n * (n - 1), np.nan, F32)
     with hmlp.options(blocking=blocking):
-        run(product(a, a, Condense((out[::2],)))._replace(domain=Band(1)))
+        run(product(a, a, Condense((out[::2],), [len(a)]))._replace(domain=Band(1)))
     np.testing.assert_array_equal(out[::2], (a @ a.T)[np.triu_indices(n, 1)])
     assert np.isnan(out[1::2]).all()
 
