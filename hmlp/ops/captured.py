@@ -13,8 +13,9 @@ from hmlp.gate.host import on_host
 from hmlp.ops import kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE
+from hmlp.ops.limits import MAX_PATHS
 from hmlp.ops.mirror import Mirror, original
-from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
+from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, recorder_of
 
 _METHODS = frozenset("sum prod mean var std min max any all dot astype copy conj conjugate clip round".split())
 _FEW_ARRAYS = 4  # In a list of at most this many, each takes a path of its own, and none is copied.
@@ -153,8 +154,8 @@ class Selection(Whole):
     def __getattr__(self, name: str) -> Any:
         if name == "size":
             return int(np.prod(self.shape))
-        if name == "T" and self.ndim == len(self._index):
-            return type(self)(self._recorder, self._array.T, self._index)
+        if name == "T":
+            return type(self)(self._recorder, self._array.T, self._index[::-1])
         return super().__getattr__(name)
 
     def __bool__(self) -> bool:
@@ -206,7 +207,7 @@ class Sealed(Selection):
 
 
 class _Joined(NamedTuple):
-    """A list of arrays of one dtype and rank, copied end to end."""
+    """Those arrays of a list that have one dtype and rank, copied end to end. The others count as empty."""
 
     members: Sequence[Any]
     first: np.ndarray
@@ -215,8 +216,8 @@ class _Joined(NamedTuple):
     is_ragged: list[bool]  # For each axis, whether those lengths differ.
 
 
-def _joined(members: Sequence[Any]) -> _Joined | None:
-    """None unless all are host arrays or tensors, of one numeric dtype and one rank."""
+def _families(members: Sequence[Any]) -> tuple[np.ndarray, list[_Joined]] | None:
+    """Which `_Joined` has each member, and those. None unless all are numeric host arrays or tensors, with axes."""
     plain = [original(member) for member in members]
     if any(isinstance(x, Whole) or not hasattr(type(x), "__dlpack__") for x in plain):
         return None
@@ -224,11 +225,24 @@ def _joined(members: Sequence[Any]) -> _Joined | None:
         arrays = [on_host(x, "an array in a captured list") for x in plain]
     except TypeError:  # It is an error only if the op reaches that member.
         return None
-    if len({(array.dtype.type, array.ndim) for array in arrays}) > 1 or not arrays[0].ndim:
+    if not all(array.ndim for array in arrays):
         return None
-    lengths = np.array([array.shape for array in arrays], np.int64).T
-    sizes, is_ragged = lengths.prod(axis=0), (lengths != lengths[:, :1]).any(axis=1).tolist()
-    return _Joined(members, arrays[0], np.concatenate(arrays, axis=None), [sizes.cumsum() - sizes, *lengths], is_ragged)
+    usual = {array.ndim: array.dtype for array in arrays if array.size}
+    arrays = [
+        x if x.size else np.empty(x.shape, usual.get(x.ndim, x.dtype)) for x in arrays
+    ]  # np.array([]) is float64.
+    seen: dict[Any, int] = {}
+    numbers = np.array([seen.setdefault((array.dtype.type, array.ndim), len(seen)) for array in arrays])
+
+    def joined(chosen: np.ndarray) -> _Joined:
+        family = [arrays[n] for n in chosen.tolist()]
+        lengths = np.zeros((family[0].ndim, len(arrays)), np.int64)
+        lengths[:, chosen] = shapes = np.array([array.shape for array in family]).T
+        sizes, is_ragged = lengths.prod(axis=0), (shapes != shapes[:, :1]).any(axis=1).tolist()
+        flat = np.concatenate(family, axis=None)
+        return _Joined(members, family[0], flat, [sizes.cumsum() - sizes, *lengths], is_ragged)
+
+    return numbers, [joined(np.flatnonzero(numbers == number)) for number in range(len(seen))]
 
 
 class Member(Selection):
@@ -242,6 +256,12 @@ class Member(Selection):
 
     def _concrete(self) -> Any:
         """The same through the member itself, which takes a path for each."""
+        low, high = bounds_of(self._at)
+        if min(len(self._joined.members), high - low) > MAX_PATHS:
+            self._recorder.refuse(
+                f"it takes a whole member of a list of more than {MAX_PATHS} arrays; read an element or a row, as in "
+                "W[batch][j], and compute the rest beforehand, as in sizes = np.array([len(w) for w in W])"
+            )
         member = _forked(self._joined.members, self._at)
         return member[tuple([slice(None) if at is None else at for at in self._index])]
 
@@ -251,8 +271,15 @@ class Member(Selection):
         return getattr(self._concrete(), name)
 
     def __getitem__(self, key: Any) -> Any:
-        is_plain = all(operand(at) is not None for at in (key if type(key) is tuple else (key,)))
-        return super().__getitem__(key) if is_plain else self._concrete()[key]
+        parts = key if type(key) is tuple else (key,)
+        others = [at for at in parts if operand(at) is None]
+        if not others:
+            return super().__getitem__(key)
+        if len(parts) == self.ndim and list(map(type, others)) == [slice]:
+            row = super().__getitem__(tuple([slice(None) if at is others[0] else at for at in parts]))
+            if "shape" in vars(row):
+                return self._recorder.on_vectors(np.copy, (row,), {})[others[0]]
+        return self._concrete()[key]
 
     is_indexed = True
 
@@ -303,7 +330,7 @@ def _in_range(r: Recorder, index: Sequence[Any], lengths: Sequence[int], message
 
 
 def _member(sequence: Any, at: Value) -> Any:
-    """`sequence[at]`: a load if the members are numbers, or many arrays, of one type; else one path for each."""
+    """`sequence[at]`: a load for numbers of one type, a path for each type among many arrays, else one for each."""
     r, classes = at._recorder, set(map(type, sequence))
     if at._kind not in RANGE or at._kind == "bool_":
         raise TypeError(f"indices of a list or tuple must be integers, not {at._kind}")
@@ -317,8 +344,10 @@ def _member(sequence: Any, at: Value) -> Any:
             return r.symbol(load(r, table, [at])._node, kind, bounds)
     elif len(sequence) > _FEW_ARRAYS:
         if id(sequence) not in r.tables:
-            r.tables[id(sequence)] = _joined(sequence), sequence
-        if joined := r.tables[id(sequence)][0]:
+            r.tables[id(sequence)] = _families(sequence), sequence
+        if r.tables[id(sequence)][0]:
+            numbers, families = r.tables[id(sequence)][0]
+            joined = _forked(families, load(r, numbers, [at])) if len(families) > 1 else families[0]
             return Member(r, joined, at, (None,) * joined.first.ndim)
     return _forked(sequence, at)
 

@@ -8,6 +8,9 @@ MAX_MEMBERS = 8  # Of a packed operand's element, and of the folds that share a 
 MAX_STACK = 2**17  # Bytes of stack for a scalar function's recursion. Threads may have as little as 2**19.
 MAX_INDEX = 2**40  # Overflow checks assume that i, j, p and batch stay below this.
 
+# A float32 sum of n like terms drifts by up to n / 4 roundings. Past this many it is kept in float64.
+LONGEST_FLOAT32_SUM = 2048
+
 # `min` and `max` of differing types split the path, which is exact, until it has this many decisions.
 MAX_TYPE_FORKS = 3
 # An int with at most this many possible values, as in `(x, y, z)[j % 3]`, takes a path for each.

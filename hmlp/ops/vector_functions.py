@@ -14,6 +14,7 @@ import numpy as np
 from hmlp.ops import kinds, vectors
 from hmlp.ops.captured import Selection, Whole
 from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE
+from hmlp.ops.limits import LONGEST_FLOAT32_SUM
 from hmlp.ops.mirror import original
 from hmlp.ops.recorder import Recorder, Value, operand
 from hmlp.ops.symbol import SCALAR_FUNCTIONS
@@ -104,7 +105,11 @@ def _sum(r: Recorder, x: Any, *, dtype: Any = None) -> Any:
 
 
 def _total(x: Vector, over: int | None = None) -> Any:
-    return fold(x, "bitwise_or" if x.element._kind == "bool_" else "add", 0, over)
+    r, kind = x._recorder, x.element._kind
+    if len(x) > LONGEST_FLOAT32_SUM and COMPUTED[kind] in (np.float32, np.complex64):
+        wide = fold(_cast(x, np.promote_types(COMPUTED[kind], np.float64)), "add", 0, over)
+        return r.symbol(r.force(wide, kind), kind)
+    return fold(x, "bitwise_or" if kind == "bool_" else "add", 0, over)
 
 
 def _prod(r: Recorder, x: Any) -> Any:

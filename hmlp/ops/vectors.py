@@ -66,6 +66,8 @@ class Vector(Whole):
         r, key = self._recorder, key[0] if type(key) is tuple and len(key) == 1 else key
         if key is ...:
             return self
+        if operand(key) is None and (isinstance(key, list | range) or is_array(key)):
+            return self._picked(as_array(r, key))
         if type(key) is not slice:
             return self.at(self._position(key))
         taken, self.is_own = range(self.length)[key], False
@@ -75,6 +77,14 @@ class Vector(Whole):
         if taken.start:
             position = r.math("add", position, r.const(taken.start, INT64))
         return Vector(self.at(position), len(taken), is_own=False)
+
+    def _picked(self, key: Any) -> Vector:
+        """The elements that a constant array of integers or bools picks."""
+        r = self._recorder
+        if isinstance(key, Whole) or key.ndim != 1:  # A sealed array too: the trace depends on its contents.
+            r.refuse("it indexes a vector with an array that is not one constant list; choose with np.where")
+        places = np.arange(self.length)[np.asarray(key) if len(key) else []]
+        return Vector(self.at(element_of(r, places, index(r, len(places)))._node), len(places))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         r = self._recorder

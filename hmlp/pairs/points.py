@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_points, same_device
+from hmlp.ops.limits import LONGEST_FLOAT32_SUM
 from hmlp.programs.batches import Batch
-
-# A float32 sum of n like terms drifts by up to n / 4 roundings. Past this many it is kept in float64.
-LONGEST_FLOAT32_SUM = 2048
 
 CENTRE_SAMPLE = 31  # The median of this many points lies about a quarter of a deviation from the true one.
 
