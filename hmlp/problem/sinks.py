@@ -198,6 +198,7 @@ class Softmax(Weigh):
                 shares /= np.where(total == 0, 1, total)
                 totals = opened.arrays[0][:, :m, :r]
                 totals *= shares
+                totals[:, total[:, 0] == 0] = 0  # Even where a value is NaN.
                 merge_into(self.out, [totals.transpose(1, 2, 0)], None, is_sum=True)
 
         return Opened([*opened.arrays, peaks, sums], close, extent=r)

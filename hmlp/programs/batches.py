@@ -92,7 +92,8 @@ class Side:
         A list's arrays are left where they lie. The picks are then distances in bytes from the first point.
         """
         arrays = [array for array in self._arrays if len(array)]
-        if len(arrays) < 2 or len({(array.dtype, array.strides[1]) for array in arrays}) > 1:
+        layouts = {(array.dtype, array.strides[1]) for array in arrays}
+        if len(arrays) < 2 or len(layouts) > 1 or native(arrays[0].dtype) != self.dtype:
             return self.flat, None
         places = np.array([(data_address(array), array.strides[0], len(array)) for array in arrays], np.int64)
         addresses, strides, sizes = places.T
@@ -110,6 +111,7 @@ class Batch:
         self.y = self.x if Y is None else Side(Y, "Y", distinct)
         self.is_ragged, self.shape = self.x.is_ragged or self.y.is_ragged, _common_shape(self.x, self.y)
         self.count = math.prod(self.shape)
+        self.numbers = np.arange(self.count)  # What a function gets as `batch`.
         x_sets, y_sets = (
             np.broadcast_to(np.arange(len(side.sizes)).reshape(side.stored_shape), self.shape).ravel()
             for side in (self.x, self.y)
@@ -207,15 +209,48 @@ class Batch:
         return list(zip(*results, strict=True)) if self.is_ragged else tuple(results)
 
 
+def _list_shape(x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, ...]:
+    """The common shape of two sides' batch axes, where either side is a list."""
+    if x and y and x != y:
+        raise ValueError(
+            f"the batches do not match: X has {x} point sets and Y has {y}; "
+            "a list goes with as many point sets, or with one 2-D array"
+        )
+    return x or y
+
+
 def _common_shape(x: Side, y: Side) -> tuple[int, ...]:
     if x.is_ragged or y.is_ragged:
-        if x.shape and y.shape and x.shape != y.shape:
-            raise ValueError(
-                f"the batches do not match: X has {x.shape} point sets and Y has {y.shape}; "
-                "a list goes with as many point sets, or with one 2-D array"
-            )
-        return x.shape or y.shape
+        return _list_shape(x.shape, y.shape)
     try:
         return np.broadcast_shapes(x.shape, y.shape)
     except ValueError:
         raise ValueError(f"the batch axes of X, {x.shape}, and of Y, {y.shape}, do not broadcast") from None
+
+
+def alike(X: Any, Y: Any) -> list[Batch]:
+    """The arguments as one batch, or as several where the members of a list differ in dtype or in width."""
+    X, Y = _gated(X, "X"), None if Y is None else _gated(Y, "Y")
+    sides = [side for side in (X, Y) if side is not None]
+    types = [[(x.dtype.type, x.shape[1]) for x in side] for side in sides if isinstance(side, list)]
+    groups: dict[Any, list[int]] = {}
+    if any(len(set(each)) > 1 for each in types):
+        shapes = [(len(side),) if isinstance(side, list) else side.shape[:-2] for side in sides]
+        _list_shape(shapes[0], shapes[-1])
+        for number, key in enumerate(zip(*types, strict=True)):
+            groups.setdefault(key, []).append(number)
+
+    def part(numbers: list[int]) -> Batch:
+        x, y = (side if side is None or getattr(side, "ndim", 3) < 3 else [side[n] for n in numbers] for side in (X, Y))
+        batch = Batch(x, y)
+        batch.numbers = np.array(numbers)
+        return batch
+
+    return list(map(part, groups.values())) or [Batch(X, Y)]
+
+
+def _gated(given: Any, name: str) -> Any:
+    """An array, or a list of 2-D arrays."""
+    if is_ragged(given):
+        return [as_points(member, f"{name}[{n}]") for n, member in enumerate(given)]
+    return as_array(given, name)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hmlp.gate.arrays import as_array, native
 from hmlp.programs import reductions
-from hmlp.programs.batches import Batch
+from hmlp.programs.batches import Batch, alike
 from hmlp.programs.monoids import MONOIDS
 from hmlp.programs.program import program_of
 
@@ -26,7 +26,8 @@ class TopK:
     Examples
     --------
     >>> import hmlp
-    >>> hmlp.pairwise(lambda x, y: x @ y, [[1.0, 2.0]], [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]], hmlp.TopK(2, largest=True))
+    >>> Y = [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]]
+    >>> hmlp.pairwise(lambda x, y: x @ y, [[1.0, 2.0]], Y, hmlp.TopK(2, largest=True))
     (array([[3., 2.]]), array([[1, 2]]))
     """
 
@@ -109,7 +110,16 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     array([ 9., 12.])
     """
     check_reduce(reduce)
-    batch = Batch(X, Y)
+    batches = alike(X, Y)
+    if len(batches) == 1:
+        return _of_batch(f, batches[0], reduce)
+    results: dict[int, Any] = {}
+    for batch in batches:
+        results.update(zip(batch.numbers.tolist(), _of_batch(f, batch, reduce), strict=True))
+    return [results[number] for number in range(len(results))]
+
+
+def _of_batch(f: Any, batch: Batch, reduce: Any) -> Any:
     if batch.is_ragged and not batch.count:
         return []
     if isinstance(reduce, TopK) and batch.count and reduce.k > batch.n.min():

@@ -7,7 +7,7 @@ batch are computed from those.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,6 +33,10 @@ from hmlp.programs.batches import Batch, Side
 from hmlp.run import run
 
 _WORTH_A_TABLE = 12  # Instructions, beyond loads.
+_WHAT_WORKS = (
+    "Compute with whole vectors, as in np.sum((x - y) ** 2), np.where(x > 0, x, 0) or np.array([x @ y, x[0]]); "
+    "see 'Vectors' in docs/ops.md"
+)
 
 
 def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -> Traced:
@@ -51,7 +55,9 @@ def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -
         raise TypeError(f"{name} must take {' or '.join(forms)}, but it requires {count} arguments")
     found = trace(f, name, arguments[:count])
     if isinstance(found, str):
-        raise TypeError(f"{name} cannot be compiled because {found}. See 'Vectors' in docs/ops.md for what it may do")
+        raise TypeError(f"{name} cannot be compiled because {found}. {_WHAT_WORKS}")
+    if not all(isinstance(value, np.ndarray | np.generic | Point) for value in found.op.values):
+        raise TypeError(f"{name} reads a device array, but a function of points runs on the CPU; copy it to the host")
     for message in found.cautions:
         caution(message)
     return found
@@ -80,12 +86,10 @@ class Program:
         self._arrays: dict[str, np.ndarray] = {}
         results, faults = r.inline(function.op.graph, {}, 0)
         roots = self._per_point(self._bound(self._with_known_values(results + faults)))
-        self.faults = {
-            fault: error
-            for fault, error in reversed(list(zip(roots[len(results) :], function.op.errors, strict=True)))
-            if fault != FALSE
-        }
-        self.faults = dict(reversed(self.faults.items()))
+        self.faults: dict[int, Callable[[], BaseException]] = {}
+        for fault, error in zip(roots[len(results) :], function.op.errors, strict=True):
+            if fault != FALSE:
+                self.faults.setdefault(fault, error)  # Of two with one condition, Python meets the first.
         symbols = [
             r.symbol(r.cast(node, kinds.COMPUTED[kind]), kind)
             for node, (kind, _) in zip(roots, function.form.strong().types, strict=False)
@@ -127,7 +131,7 @@ class Program:
             (node,), length = substituted(r, [node], {index: self.p}), r.nodes[index][3][1]
         names = {self.j: self.i, self.p: self.j}
         if "block" in self.dependence[node]:
-            blocks = np.searchsorted(batch.owners, np.arange(batch.count)).clip(max=len(batch.owners) - 1)
+            blocks = len(batch.owners) + np.arange(batch.count)  # See `_bound`.
             names[self.block] = self.load(blocks.repeat(batch.m if side == "i" else batch.n), self.i)
         shape, finish = (points, length), self.op(substituted(r, [node], names))
         out = allocate(shape, r.dtype(node)) if order == "C" else allocate(shape[::-1], r.dtype(node)).T
@@ -139,7 +143,7 @@ class Program:
     def _with_known_values(self, roots: list[int]) -> list[int]:
         """Drops the checks that i, j and batch surely pass, and multiplies where it would divide by a power of two."""
         r, batch = self.r, self.batch
-        counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.count}
+        counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.numbers.max(initial=-1) + 1}
         sure = {}
         for position in descend(r.nodes, roots)[0]:
             op, _, args, _ = r.nodes[position]
@@ -168,14 +172,16 @@ class Program:
 
     def _bound(self, roots: list[int]) -> list[int]:
         r, batch = self.r, self.batch
-        self.line, self.own_j, own_i, member = self.i, self.j, self.i, r.const(0, INT64)
+        self.line, self.own_j, own_i, member = self.i, self.j, self.i, r.lift(batch.numbers.max(initial=0), INT64)
         if batch.count != 1:
+            # A member without rows has no block, so for `table` each member gets a number after the blocks'.
+            owners = np.append(batch.owners, np.arange(batch.count))
 
             def less(node: int, amounts: np.ndarray) -> int:
-                return r.math("subtract", node, self.load(amounts[batch.owners], self.block))
+                return r.math("subtract", node, self.load(amounts[owners], self.block))
 
             own_i, self.own_j = less(self.i, batch.first_rows), less(self.j, batch.first_columns)
-            member = self.load(batch.owners, self.block)
+            member = self.load(batch.numbers[owners], self.block)
             if batch.shares_x:
                 self.line = less(self.i, batch.first_rows - batch.first_lines)
         names = {"i": own_i, "j": self.own_j, "batch": member, "row": self.line, "column": self.j}

@@ -25,6 +25,7 @@ from hmlp.programs.stages import SecondProduct, posed
 from hmlp.run import run
 
 _HINT = "pass a reduce, which forms no matrix"
+_HEADROOM = 2.0**40  # More than the number of terms in a sum.
 
 
 def dtype_of(member: Any) -> np.dtype:
@@ -57,7 +58,7 @@ def every_pair(program: Program) -> Any:
     pairs = batch.pairs()
     check_room(pairs * sum(dtype_of(x).itemsize * (len(x) if type(x) is Vector else 1) for x in members), _HINT)
     outs = [allocate((pairs, *_shape_of(member)), dtype_of(member), hint=_HINT) for member in members]
-    values, arrays = [], []
+    values, arrays = list[int](), list[np.ndarray]()
     for member, out in zip(members, outs, strict=True):
         if _is_long(member):
             _store_vectors(program, member, out)
@@ -187,12 +188,20 @@ def softmax(program: Program) -> Any:
     dtype = np.result_type(dtype_of(score), dtype_of(value))
     dtype = dtype if dtype.kind in "fc" else np.dtype(np.float64)
     monoid, vector = MONOIDS["sum"](dtype), value if type(value) is Vector else Vector(value, 1)
-    number, real = type(monoid.identity[0]), np.finfo(monoid.identity[0].dtype).dtype
+    number, real = type(monoid.identity[0]), monoid.identity[0].real.dtype
     out, second = allocate((program.batch.rows, len(vector)), dtype), SecondProduct(program, vector, reserved=1)
     share = r.symbol(r.emit("input", real, (), "x0"), kinds.OF_CLASS[real.type])
-    fold = _fold(program, [(monoid, [share * second.element.astype(number)])])
+
+    def average(element: Any, means: np.ndarray) -> None:
+        fold = _fold(program, [(monoid, [share * element])])
+        run(posed(program, [r.cast(score._node, real), *second.values], Softmax(tuple(second.weights), (means,)), fold))
+
     if len(vector):
-        run(posed(program, [r.cast(score._node, real), *second.values], Softmax(tuple(second.weights), (out,)), fold))
+        average(second.element.astype(number), out)
+    if not np.isfinite(out).all():  # A sum can overflow where its mean does not.
+        lowered = allocate(out.shape, np.dtype(number))
+        average(second.element.astype(number) * (1 / _HEADROOM), lowered)
+        np.copyto(out, lowered * _HEADROOM, where=np.isfinite(lowered) & ~np.isfinite(out))
     return program.batch.by_rows(out if type(value) is Vector else out[:, 0])
 
 

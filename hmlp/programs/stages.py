@@ -160,8 +160,8 @@ class SecondProduct:
 
         self.values: list[int] = []
         self.weights: list[np.ndarray] = []
-        inputs = {}
-        for leaf in descend(r.nodes, [vector.element._node], is_leaf)[1]:
+        inputs, leaves = {}, descend(r.nodes, [vector.element._node], is_leaf)[1]
+        for leaf in leaves:
             side = program.side_of(leaf)
             if not uses.indices(leaf):
                 if uses[leaf] >= {"i", "j"}:
@@ -174,6 +174,7 @@ class SecondProduct:
                 inputs[leaf] = program.load(program.table(leaf, "F"), program.i, over)
         self.value_inputs = [inputs[value] for value in self.values]
         self.weight_inputs = [node for leaf, node in inputs.items() if program.side_of(leaf) == "j"]
+        inputs = {leaf: leaf for leaf in leaves} | inputs  # A fold among the other leaves keeps its own elements.
         (element,) = substituted(r, substituted(r, [vector.element._node], inputs), {over: program.p})
         self.element: Any = r.symbol(element, vector.element._kind)
 

@@ -71,12 +71,12 @@ def _on_five_arguments(f: Any) -> Callable[..., Any]:
 
 
 def _is_list(X: Any) -> bool:
-    return isinstance(X, list) and all(is_array(member) and np.ndim(member) == 2 for member in X)
+    return isinstance(X, list) and (not X or any(is_array(member) and np.ndim(member) > 1 for member in X))
 
 
-def _points(X: Any, name: str) -> np.ndarray:
+def _points(X: Any, name: str, may_be_stack: bool = True) -> np.ndarray:
     X = as_array(X, name)
-    if X.ndim < 2:
+    if X.ndim < 2 or (X.ndim > 2 and not may_be_stack):
         raise ValueError(f"{name} must have a point in each row, but has shape {X.shape}")
     return X
 
@@ -106,7 +106,7 @@ def _of_lists(call: Callable[..., Any], X: Any, Y: Any, reduce: Any) -> list[Any
 
     def each(side: Any, name: str) -> list[np.ndarray]:
         if _is_list(side):
-            return [_points(member, f"{name}[{at}]") for at, member in enumerate(side)]
+            return [_points(member, f"{name}[{at}]", may_be_stack=False) for at, member in enumerate(side)]
         if (side := _points(side, name)).shape[:-2] not in ((), (counts[0],)):
             raise ValueError(f"the batches do not match: a list has {counts[0]} members and {name} is {side.shape}")
         return [side] * counts[0] if side.ndim == 2 else list(side)

@@ -70,7 +70,7 @@ def _softmax(scores: np.ndarray, values: np.ndarray) -> np.ndarray:
     scores = _wide(scores if values.ndim == 2 else scores[:, :, None])
     peaks = scores.max(axis=1, initial=-np.inf)
     weights = np.exp(scores - peaks[:, None])
-    return np.where(peaks == -np.inf, 0, (weights * values).sum(axis=1) / weights.sum(axis=1))
+    return np.where(peaks == -np.inf, 0, (weights / weights.sum(axis=1, keepdims=True) * values).sum(axis=1))
 
 
 def _top(values: np.ndarray, k: int, largest: bool) -> np.ndarray:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hmlp
 from hmlp import Histogram, TopK, pairwise, pairwise_ref
-from hmlp.ops.vectors import Point
+from hmlp.programs.batches import Side
 from hmlp.programs.program import traced
 from tests.support.fuzz_pairwise import arrays_in, check, scattered
 
@@ -167,6 +167,7 @@ def test_a_graph_does_not_grow_with_the_points():
     def size(d):
         M = np.ones((d, d))
         f = lambda x, y: np.linalg.norm(M @ (x - y)) * (x - np.mean(x - y)) + max(x * y)
-        return len(traced(f, "f", Point("row", "float64", d), Point("column", "float64", d)).op.graph.nodes)
+        points = Side(np.ones((1, d)), "X")
+        return len(traced(f, points, points).op.graph.nodes)
 
     assert size(5) == size(70) == size(2000)
