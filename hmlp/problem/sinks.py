@@ -181,10 +181,15 @@ class Weigh(Sink):
 class Softmax(Weigh):
     """A `Weigh` whose fold is a sum, and whose first value is a score. Its step gets softmax(score) in its place.
 
-    A row whose scores are all -inf gives 0.
+    Two (m, 1) arrays also get each row's greatest score, and its sum of exp(score - that peak). In a row whose
+    scores are all -inf, that sum and all the weights are 0.
     """
 
     _epilogue = second_product.SoftmaxVectors
+
+    def __init__(self, weights: tuple[Array, ...], out: tuple[Array, ...], peaks: Array, sums: Array) -> None:
+        super().__init__(weights, out)
+        self.peaks, self.sums = peaks, sums
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         opened, (m, r) = super().open(problem, ending, lanes, parts), self.out[0].shape
@@ -193,15 +198,23 @@ class Softmax(Weigh):
 
         def close() -> None:
             with np.errstate(all="ignore"):
-                shares = np.exp(peaks[:, :m].astype(F64) - peaks[:, :m].max(axis=0))
-                total = (shares * sums[:, :m]).sum(axis=0)
-                shares /= np.where(total == 0, 1, total)
+                self.peaks[...], self.sums[...], shares = softmax_shares(peaks[:, :m], sums[:, :m])
                 totals = opened.arrays[0][:, :m, :r]
                 totals *= shares
-                totals[:, total[:, 0] == 0] = 0  # Even where a value is NaN.
                 merge_into(self.out, [totals.transpose(1, 2, 0)], None, is_sum=True)
 
         return Opened([*opened.arrays, peaks, sums], close, extent=r)
+
+
+def softmax_shares(peaks: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Merges the peaks and the sums of a softmax's parts, which lie along the first axis.
+
+    Also gives each part's share: the factor that turns exp(score - the part's peak) into softmax(score).
+    """
+    peak = peaks.max(axis=0)
+    shares = np.exp(peaks.astype(F64) - peak)
+    total = (shares * sums).sum(axis=0)
+    return peak, total, shares / np.where(total == 0, 1, total)
 
 
 @dataclass(slots=True)

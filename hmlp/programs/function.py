@@ -122,10 +122,19 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
 def _of_batch(f: Any, batch: Batch, reduce: Any) -> Any:
     if batch.is_ragged and not batch.count:
         return []
+    check_enough_points(reduce, batch)
+    return reduced(f, batch, reduce)
+
+
+def check_enough_points(reduce: Any, batch: Batch) -> None:
     if isinstance(reduce, TopK) and batch.count and reduce.k > batch.n.min():
         raise ValueError(
             f"k is {reduce.k}, but Y has only {batch.n.min()} points" + " in one member" * bool(batch.shape)
         )
+
+
+def reduced(f: Any, batch: Batch, reduce: Any) -> Any:
+    """`pairwise` for checked arguments."""
     if isinstance(reduce, Histogram):
         batch.cut_into_blocks(batch.rows * len(reduce.edges) // _ALL_BINS)
     with program_of(f, batch) as program:

@@ -7,7 +7,7 @@ batch are computed from those.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,6 +68,17 @@ def program_of(f: Any, batch: Batch, name: str = "f", most_arguments: int = 5) -
     function = traced(f, batch.x, batch.y, name, most_arguments)
     with recording(name) as r:
         yield Program(r, function, batch)
+
+
+def without_sure_checks(r: Recorder, roots: Sequence[int], counts: Mapping[str, Any]) -> list[int]:
+    """Drops the checks of range that the inputs i, j and batch pass if they stay below those counts."""
+    sure = {}
+    for position in descend(r.nodes, roots)[0]:
+        op, _, args, _ = r.nodes[position]
+        if op == "less" and r.nodes[args[0]][0] == "input" and r.nodes[args[1]][0] == "param":
+            if counts[r.nodes[args[0]][3]] <= r.values[r.nodes[args[1]][3]]:
+                sure[position] = TRUE
+    return substituted(r, roots, sure)
 
 
 def no_terms(dtype: np.dtype) -> Fold:
@@ -142,15 +153,9 @@ class Program:
 
     def _with_known_values(self, roots: list[int]) -> list[int]:
         """Drops the checks that i, j and batch surely pass, and multiplies where it would divide by a power of two."""
-        r, batch = self.r, self.batch
+        batch = self.batch
         counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.numbers.max(initial=-1) + 1}
-        sure = {}
-        for position in descend(r.nodes, roots)[0]:
-            op, _, args, _ = r.nodes[position]
-            if op == "less" and r.nodes[args[0]][0] == "input" and r.nodes[args[1]][0] == "param":
-                if counts[r.nodes[args[0]][3]] <= r.values[r.nodes[args[1]][3]]:
-                    sure[position] = TRUE
-        return self.rewritten(substituted(r, roots, sure), self._exact_product)
+        return self.rewritten(without_sure_checks(self.r, roots, counts), self._exact_product)
 
     def _exact_product(self, node: int) -> int:
         r, (op, dtype, args, _) = self.r, self.r.nodes[node]

@@ -100,15 +100,32 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
 
 
 def folded(program: Program, name: str) -> Any:
-    """By one of `MONOIDS`. The scalars and the short vectors share a pass, and each long vector takes its own."""
+    """By one of `MONOIDS`."""
+    states = fold_states(program, name)
+    results = fold_results(name, list(map(dtype_of, program.members)), states)
+    return _given(program, list(map(program.batch.by_rows, results)))
+
+
+def fold_states(program: Program, name: str, first_j: int | None = None) -> Sequence[State]:
+    """Each member's last state. The scalars and the short vectors share a pass, and each long vector takes its own.
+
+    With `first_j`, the columns are a part of Y that starts there, and sums are kept as wide as the engine's totals.
+    """
     members, own_j = program.members, program.r.symbol(program.own_j, "int64")
+    if first_j is not None:
+        own_j = own_j + program.r.symbol(program.r.param("first_j", first_j, INT64), "int64")
     if name == "sum":
         members = [_by_reciprocals(program, member) for member in members]
     else:
         _require_real(name, *members)
     monoids = [MONOIDS[name](dtype_of(member)) for member in members]
+
+    def kept(monoid: Monoid, dtype: np.dtype) -> np.dtype:
+        is_wide = monoid.is_sum and dtype.kind in "fc" and first_j is not None
+        return np.promote_types(dtype, np.float64) if is_wide else dtype
+
     states = [
-        [allocate((program.batch.rows, *_shape_of(member)), x.dtype) for x in monoid.identity]
+        [allocate((program.batch.rows, *_shape_of(member)), kept(monoid, x.dtype)) for x in monoid.identity]
         for member, monoid in zip(members, monoids, strict=True)
     ]
     shared: list[tuple[Monoid, State]] = []
@@ -126,9 +143,13 @@ def folded(program: Program, name: str) -> Any:
         values = [x._node for _, term in shared for x in term]
         fold = _fold(program, [(monoid, None) for monoid, _ in shared])
         run(posed(program, values, Reduce(tuple(outs)), fold))
+    return states
+
+
+def fold_results(name: str, dtypes: Sequence[np.dtype], states: Sequence[State]) -> list[np.ndarray]:
+    """From the states of members with those dtypes."""
     with np.errstate(all="ignore"):
-        results = [monoid.result(*state) for monoid, state in zip(monoids, states, strict=True)]
-    return _given(program, list(map(program.batch.by_rows, results)))
+        return [MONOIDS[name](dtype).result(*state) for dtype, state in zip(dtypes, states, strict=True)]
 
 
 def _fold(program: Program, terms: Sequence[tuple[Monoid, State | None]]) -> Fold:
@@ -179,33 +200,62 @@ def _by_reciprocals(program: Program, member: Any) -> Any:
 
 
 def softmax(program: Program) -> Any:
+    _, sums, means = softmax_state(program)
+    dtypes, is_vector = list(map(dtype_of, program.members)), type(program.members[1]) is Vector
+    return program.batch.by_rows(softmax_result(sums, means, dtypes, is_vector))
+
+
+def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The peaks and the sums that `Softmax` describes, and the (rows, length) means."""
     if len(program.members) != 2 or type(program.members[0]) is Vector:
         raise TypeError(
             f"reduce='softmax' needs f to give (score, value) with a scalar score, but it gives {_form(program)}"
         )
-    r, (score, value) = program.r, program.members
+    r, (score, value), rows = program.r, program.members, program.batch.rows
     _require_real("softmax", score)
-    dtype = np.result_type(dtype_of(score), dtype_of(value))
-    dtype = dtype if dtype.kind in "fc" else np.dtype(np.float64)
-    monoid, vector = MONOIDS["sum"](dtype), value if type(value) is Vector else Vector(value, 1)
+    monoid = MONOIDS["sum"](_dtype_of_mean([dtype_of(score), dtype_of(value)]))
+    vector = value if type(value) is Vector else Vector(value, 1)
     number, real = type(monoid.identity[0]), monoid.identity[0].real.dtype
-    out, second = allocate((program.batch.rows, len(vector)), dtype), SecondProduct(program, vector, reserved=1)
+    out, second = allocate((rows, len(vector)), number), SecondProduct(program, vector, reserved=1)
+    peaks, sums = np.zeros((2, rows, 1))
     share = r.symbol(r.emit("input", real, (), "x0"), kinds.OF_CLASS[real.type])
 
     def average(element: Any, means: np.ndarray) -> None:
-        fold = _fold(program, [(monoid, [share * element])])
-        run(posed(program, [r.cast(score._node, real), *second.values], Softmax(tuple(second.weights), (means,)), fold))
+        fold, sink = (
+            _fold(program, [(monoid, [share * element])]),
+            Softmax(tuple(second.weights), (means,), peaks, sums),
+        )
+        run(posed(program, [r.cast(score._node, real), *second.values], sink, fold))
 
     if len(vector):
         average(second.element.astype(number), out)
     if not np.isfinite(out).all():  # A sum can overflow where its mean does not.
-        lowered = allocate(out.shape, np.dtype(number))
+        lowered = allocate(out.shape, number)
         average(second.element.astype(number) * (1 / _HEADROOM), lowered)
         np.copyto(out, lowered * _HEADROOM, where=np.isfinite(lowered) & ~np.isfinite(out))
-    return program.batch.by_rows(out if type(value) is Vector else out[:, 0])
+    return peaks, sums, out
+
+
+def softmax_result(sums: np.ndarray, means: np.ndarray, dtypes: Sequence[np.dtype], is_vector: bool) -> np.ndarray:
+    """For a score and a value of those dtypes. It may change `means`."""
+    means[sums[:, 0] == 0] = 0  # Even where a value is NaN.
+    with np.errstate(over="ignore"):
+        return (means if is_vector else means[:, 0]).astype(_dtype_of_mean(dtypes), copy=False)
+
+
+def _dtype_of_mean(dtypes: Sequence[np.dtype]) -> np.dtype:
+    dtype = np.result_type(*dtypes)
+    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
 def top_k(program: Program, k: int, largest: bool) -> Any:
+    batch, (keys, columns) = program.batch, least_keys(program, k, largest)
+    values = values_of_keys(keys, largest, dtype_of(program.members[0]))
+    return batch.zipped([batch.by_rows(values), batch.by_rows(batch.local(columns))])
+
+
+def least_keys(program: Program, k: int, largest: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's first k keys, which are floats that are less for a better value, and their columns."""
     if program.is_tuple or type(program.members[0]) is Vector:
         raise TypeError(f"TopK needs f to give one scalar, but it gives {_form(program)}")
     batch, (value,), dtype = program.batch, program.members, dtype_of(program.members[0])
@@ -217,9 +267,12 @@ def top_k(program: Program, k: int, largest: bool) -> Any:
     values, columns = allocate((batch.rows, k), COMPUTED[key._kind]), allocate((batch.rows, k), INT64)
     if k:
         run(posed(program, [(-key if largest else key)._node], Nearest(values, columns)))
+    return values, columns
+
+
+def values_of_keys(keys: np.ndarray, largest: bool, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
-        values = (-values if largest else values).astype(dtype, copy=False)
-    return batch.zipped([batch.by_rows(values), batch.by_rows(batch.local(columns))])
+        return (-keys if largest else keys).astype(dtype, copy=False)
 
 
 def histogram(program: Program, edges: np.ndarray) -> Any:
