@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -30,30 +32,77 @@ class Product(NamedTuple):
     outs: tuple[Array, ...] | None  # The same, checked but for the dtypes.
 
 
-def is_list_batch(A: Any, B: Any) -> bool:
-    """Whether the operands are two lists of matrices, which give a list."""
-    return (
-        isinstance(A, list)
-        and isinstance(B, list)
-        and all(
-            (isinstance(member, np.ndarray) or hasattr(member, "__cuda_array_interface__")) and member.ndim == 2
-            for member in A + B
-        )
-    )
+class Named(NamedTuple):
+    """An operand, and what errors call it."""
+
+    array: Any
+    name: str
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or hasattr(x, "__cuda_array_interface__")
+
+
+def _is_list_of_matrices(x: Any, is_array: Callable[[Any], bool]) -> bool:
+    return isinstance(x, list) and all(is_array(member) and member.ndim == 2 for member in x)
+
+
+def is_list_batch(A: Any, B: Any, out: Any, is_array: Callable[[Any], bool] = _is_array) -> bool:
+    """Whether the operands give a list: they are two lists of matrices, or one such list that is not a stack.
+
+    Beside an array, a list of ndarrays of one shape is the stack that NumPy reads it as, unless `out` is a list.
+    """
+    if not (isinstance(A, list) or isinstance(B, list)):
+        return False
+    lists = [x for x in (A, B) if _is_list_of_matrices(x, is_array)]
+    if len(lists) != 1:
+        return bool(lists)
+    members, other = (A, B) if lists[0] is A else (B, A)
+    if not members:  # It is also a vector of length 0, which only an empty operand can go with.
+        return len(shape := getattr(other, "shape", ())) == 2 and 0 not in shape
+    is_stack = all(isinstance(x, np.ndarray) and x.shape == members[0].shape for x in members)
+    return not is_stack or isinstance(out, list)
+
+
+def list_members(
+    A: Any, B: Any, gate: Callable[[Any, str], Any], is_array: Callable[[Any], bool] = _is_array
+) -> list[tuple[Named, Named]]:
+    """The gated operands of each product of a list batch. One that is not a list goes with every member."""
+    lengths = [len(x) for x in (A, B) if _is_list_of_matrices(x, is_array)]
+    if lengths[0] != lengths[-1]:
+        raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
+
+    def members(x: Any, name: str) -> list[Named]:
+        if _is_list_of_matrices(x, is_array):
+            return [Named(gate(member, f"{name}[{q}]"), f"{name}[{q}]") for q, member in enumerate(x)]
+        if (x := gate(x, name)).ndim != 2:
+            raise ValueError(f"{name} has shape {x.shape}, but a ragged list goes with a list or with one 2-D array")
+        return [Named(x, name)] * lengths[0]
+
+    return list(zip(members(A, "A"), members(B, "B"), strict=True))
 
 
 def check_product(
-    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, *, reduces: bool, device: bool, index: str = ""
+    trans_a: str,
+    trans_b: str,
+    A: Any,
+    B: Any,
+    out: Any,
+    *,
+    reduces: bool,
+    device: bool,
+    names: tuple[str, str, str] = ("A", "B", "out"),
 ) -> Product:
-    """`reduces` drops the result's last axis. `index` follows each argument's name in errors."""
+    """`reduces` drops the result's last axis."""
+    a_name, b_name, out_name = names
     trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
-    A, B = as_array(A, "A" + index, device=device), as_array(B, "B" + index, device=device)
-    a, b = _matrices(A, trans_a != opN, "A" + index), _matrices(B, trans_b == opN, "B" + index)
+    A, B = as_array(A, a_name, device=device), as_array(B, b_name, device=device)
+    a, b = _matrices(A, trans_a != opN, a_name), _matrices(B, trans_b == opN, b_name)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
             "the inner sizes differ: "
-            f"A{index} of shape {A.shape} with trans_a={trans_a!r} has k = {a.shape[-1]}, "
-            f"but B{index} of shape {B.shape} with trans_b={trans_b!r} has k = {b.shape[-1]}"
+            f"{a_name} of shape {A.shape} with trans_a={trans_a!r} has k = {a.shape[-1]}, "
+            f"but {b_name} of shape {B.shape} with trans_b={trans_b!r} has k = {b.shape[-1]}"
         )
     shape = a.shape[:-2]
     if shape != b.shape[:-2]:
@@ -75,11 +124,11 @@ def check_product(
     if out is not None:
         members = out if isinstance(out, tuple) else (out,)
         if not members:
-            raise ValueError(f"out{index} is an empty tuple; it needs an array for each member of the result")
-        outs = tuple(check_out(member, shape, None, name="out" + index) for member in members)
+            raise ValueError(f"{out_name} is an empty tuple; it needs an array for each member of the result")
+        outs = tuple(check_out(member, shape, None, name=out_name) for member in members)
         for member in outs:
             if type(member) is not np.ndarray or type(a) is not np.ndarray:
-                same_device(A=a, out=as_array(member, "out" + index, device=device))
+                same_device(A=a, out=as_array(member, out_name, device=device))
         if len(outs) > 1:
             check_disjoint(outs)
     if type(a) is not np.ndarray or type(b) is not np.ndarray:
@@ -91,19 +140,19 @@ def check_product(
 def check_products(
     trans_a: str, trans_b: str, A: Any, B: Any, out: Any, *, reduces: bool, device: bool
 ) -> list[Product]:
-    """One product for each member of two lists of matrices, or else just one."""
-    if not is_list_batch(A, B):
+    """One product for each member of a list batch, or else just one."""
+    if not is_list_batch(A, B, out):
         return [check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=device)]
     trans_a, trans_b = _flag(trans_a, "trans_a"), _flag(trans_b, "trans_b")
-    if len(A) != len(B):
-        raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
+    pairs = list_members(A, B, partial(as_array, device=device))
     if out is not None and (not isinstance(out, list) or any(member is None for member in out)):
-        raise TypeError("out must be a list of arrays, because A and B are lists")
-    if out is not None and len(out) != len(A):
-        raise ValueError(f"out has {len(out)} members, but A and B have {len(A)}")
+        raise TypeError("out must be a list of arrays, because the operands give a list")
+    if out is not None and len(out) != len(pairs):
+        raise ValueError(f"out has {len(out)} members, but A and B have {len(pairs)}")
+    check = partial(check_product, trans_a, trans_b, reduces=reduces, device=device)
     products = [
-        check_product(trans_a, trans_b, a, b, member, reduces=reduces, device=device, index=f"[{q}]")
-        for q, (a, b, member) in enumerate(zip(A, B, out or [None] * len(A), strict=True))
+        check(a.array, b.array, member, names=(a.name, b.name, f"out[{q}]"))
+        for q, ((a, b), member) in enumerate(zip(pairs, out or [None] * len(pairs), strict=True))
     ]
     check_disjoint(member for product in products for member in product.outs or ())
     return products

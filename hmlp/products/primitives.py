@@ -57,7 +57,8 @@ def gkmm(
         Use the operand as it is, transposed, or conjugate-transposed. "N", "T" and "C" mean the same.
     A, B : array_like
         Leading axes broadcast and 1-D operands behave as in `numpy.matmul`. Two lists of 2-D arrays, of
-        any sizes, give a list. CuPy arrays run on their GPU.
+        any sizes, give a list. One 2-D array goes with every member of a list; that gives a list too, unless
+        the members are ndarrays of one shape, which are read as a stack. CuPy arrays run on their GPU.
     op1 : callable, default add
         ``op1(v, term)`` folds the terms. One that hmlp does not know is folded strictly in order.
     op2 : callable, default mul
@@ -190,7 +191,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     accumulate, strassen = ops.pop("accumulate", False), ops.pop("strassen", False)
     products = check_products(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
     if not products:
-        raise ValueError("A and B are empty lists, so there is no product to explain")
+        raise ValueError("the operands are an empty list, so there is no product to explain")
     product = max(products, key=lambda each: each.a.size * len(each.b))
     recipe = recipe_for(product, ops, accumulate)
     if strassen:
@@ -217,7 +218,7 @@ def _run(
     trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, method: Method | None
 ) -> Any:
     reduces = "opreduce" in ops
-    if is_list_batch(A, B):
+    if is_list_batch(A, B, out):
         products = check_products(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
         return evaluate_list(products, lambda each: recipe_for(each, ops, accumulate), method)
     product = check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=True)

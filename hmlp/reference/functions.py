@@ -90,4 +90,4 @@ def _run(
         for target, result in zip(product.outs or (), results, strict=False):
             target[...] = result
         finished.append(returned(product, results, algebra.is_tuple))
-    return finished if is_list_batch(A, B) else finished[0]
+    return finished if is_list_batch(A, B, out) else finished[0]

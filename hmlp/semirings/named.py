@@ -110,7 +110,7 @@ def matmul(
             return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
     products = check_products(opN, opN, A, B, out, reduces=False, device=True)
     recipe_for, method = partial(_recipe_for, semiring, return_arg, *_extremes(products)), _method(semiring, products)
-    if is_list_batch(A, B):
+    if is_list_batch(A, B, out):
         return evaluate_list(products, recipe_for, method)
     return evaluate(products[0], recipe_for(products[0]), method)
 

@@ -397,6 +397,40 @@ def test_lists(seed, members):
         check(gkrm, opT, opN, A, B, **ASYMMETRIC)
 
 
+@pytest.mark.parametrize("function", [gkmm, gkmm_ref, gkrm, gkrm_ref])
+def test_one_matrix_goes_with_every_member_of_a_list(function):
+    rng = np.random.default_rng(0)
+    M, ragged = numbers(rng, (4, 3), "f8"), [numbers(rng, (m, 3), "f8") for m in (2, 0, 5)]
+    call = lambda A, B, **out: function(opN, opT, A, B, opkernel=lambda v, i, j, batch: v + batch, **out)
+
+    def expected(pairs):
+        products = [a @ b.T + batch for batch, (a, b) in enumerate(pairs)]
+        return [product.sum(axis=1) for product in products] if function in (gkrm, gkrm_ref) else products
+
+    for got, pairs in (
+        (call(ragged, M), [(a, M) for a in ragged]),
+        (call(M.tolist(), ragged), [(M, b) for b in ragged]),
+    ):
+        assert type(got) is list
+        assert_same(got, expected(pairs))
+    assert call([], M) == call(M, []) == []
+
+    # Members of one shape are a stack, as in NumPy, unless `out` asks for a list.
+    alike, want = [M, 2 * M], expected([(M, M), (2 * M, M)])
+    assert type(call(alike, M)) is np.ndarray
+    assert_same(call(alike, M), np.stack(want))
+    out = list(map(np.empty_like, want))
+    assert all(got is given for got, given in zip(call(alike, M, out=out), out, strict=True))
+    assert_same(out, want)
+
+
+def test_a_list_with_one_matrix_elsewhere():
+    ragged, M = [np.ones((2, 3)), np.ones((5, 3))], np.ones((3, 4))
+    assert [C.tolist() for C in hmlp.matmul(ragged, M, "min_plus")] == [[[2] * 4] * 2, [[2] * 4] * 5]
+    assert str(hmlp.explain(gkmm, opN, opN, ragged, M)) == str(hmlp.explain(gkmm, opN, opN, ragged[1], M))
+    assert gkmm(opN, opN, [], M[:0]).tolist() == [0] * 4  # Here [] is a vector.
+
+
 @every_gkmm
 def test_a_list_out_may_overlap_any_member(function):
     X, Y = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3) - 4
@@ -490,6 +524,9 @@ BAD_CALLS = [
     ({"A": [SQUARE], "B": [SQUARE] * 2}, ValueError, "lists A and B must have one length"),
     ({"A": [SQUARE], "B": [SQUARE]}, TypeError, "out must be a list"),
     ({"A": [SQUARE] * 2, "B": [SQUARE, SQUARE[:2]], "out": None}, ValueError, r"B\[1\] of shape \(2, 3\)"),
+    ({"A": [SQUARE, SQUARE[:, :2]], "out": None}, ValueError, r"A\[1\] of shape \(3, 2\).* but B of shape"),
+    ({"A": [SQUARE, SQUARE[:2]], "B": SQUARE[0]}, ValueError, r"B has shape \(3,\), but a ragged list goes with"),
+    ({"A": [SQUARE, SQUARE[:2]]}, TypeError, "out must be a list"),
     ({"op1": lambda v, t: v - t}, TypeError, "init_v"),
     ({"op1": "min"}, TypeError, "op1"),
     ({"op2": lambda a: a}, TypeError, "op2"),
