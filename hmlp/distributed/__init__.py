@@ -8,6 +8,7 @@ except ImportError as error:
 from hmlp.distributed.distances import cdist, knn
 from hmlp.distributed.kernels import kernel_sum
 from hmlp.distributed.primitives import gkmm, gkrm
+from hmlp.distributed.programs import pairwise
 from hmlp.distributed.semirings import matmul
 
-__all__ = ["cdist", "gkmm", "gkrm", "kernel_sum", "knn", "matmul"]
+__all__ = ["cdist", "gkmm", "gkrm", "kernel_sum", "knn", "matmul", "pairwise"]

@@ -93,13 +93,14 @@ def spans(chunks: Chunks) -> list[range]:
 def choose_chunks(a: Source, b: Source, *, tile_itemsize: int, whole_depth: bool = False) -> list[Chunks]:
     """Chunks for the axes (batch..., i, j, p) of a product of a (batch..., m, k) and b (batch..., n, k).
 
-    Every boundary of the operands' own chunks is kept, but for those along k with `whole_depth`. More are
-    added until no block of an operand is above Dask's chunk size, nor a tile of the product, if it is kept
-    at `tile_itemsize` bytes an element.
+    Every boundary of the operands' own chunks is kept, but for those along k with `whole_depth`, which also lets
+    a and b differ in k. More are added until no block of an operand is above Dask's chunk size, nor a tile of
+    the product, if it is kept at `tile_itemsize` bytes an element.
     """
     batch = list(range(a.ndim - 2))
     i, j, p = range(len(batch), len(batch) + 3)
-    sizes = [*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], *b.shape[-2:]]
+    sizes = [*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
+    sizes.append(max(a.shape[-1], b.shape[-1]))
     edges, unchunked = [{0, size} for size in sizes], {*batch, i, j}
     blocks = [([*batch, i, j], tile_itemsize)]
     for x, axes in ((a, [*batch, i, p]), (b, [*batch, j, p])):

@@ -86,7 +86,7 @@ def knn(
             search(tasks.block(blocks.X, i, 0), tasks.block(blocks.Y, j, 0), shared, i=rows.start, j=span.start)
             for j, span in enumerate(blocks.columns)
         ]
-        best = tasks.tree(_least, parts, count=count)
+        best = tasks.tree(least, parts, count=count)
         results[i, 0] = finish(best, skip=rows if among_itself else None)
     distances, indices = tasks.arrays(results, [blocks.X.chunks[0], (k,)], [dtype, np.dtype(np.int64)])
     return distances, indices
@@ -109,10 +109,11 @@ def _candidates(
     search = Search(measure, points)
     ranks, indices = search.nearest(queries, min(count, len(y)), None, search.ranking(queries)[0]).outputs
     # An estimated parameter makes the ranks float64. Rounding them makes new ties, which are put in order again.
-    return _least(call, (ranks.astype(rank_dtype, copy=False), indices + j), count=count)
+    return least(call, (ranks.astype(rank_dtype, copy=False), indices + j), count=count)
 
 
-def _least(call: Call, *parts: Members, count: int) -> Members:
+def least(call: Any, *parts: Members, count: int) -> Members:
+    """Merges candidates, given as ranks and global indices."""
     ranks, indices = (np.concatenate(member, axis=1) for member in zip(*parts, strict=True))
     sort_rows(ranks, indices)
     return ranks[:, :count].copy(), indices[:, :count].copy()

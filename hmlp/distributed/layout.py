@@ -10,10 +10,12 @@ import numpy as np
 
 from hmlp.distributed.arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
 from hmlp.distributed.tasks import Key, Tasks
+from hmlp.gate.arrays import as_points
 from hmlp.pairs.measure import users_measure
 from hmlp.pairs.metric import TracedMetric
 from hmlp.pairs.points import point_sets
-from hmlp.products.arguments import check_product, opN
+from hmlp.products.arguments import check_product, is_list_batch, list_members, opN
+from hmlp.programs.batches import is_ragged
 
 
 class Tile(NamedTuple):
@@ -28,14 +30,15 @@ class Tile(NamedTuple):
 
 
 def operand_pairs(A: Any, B: Any, out: Any) -> tuple[list[tuple[Source, Source]], bool]:
-    """The checked operands of each product, and whether the caller gave two lists of matrices."""
+    """The checked operands of each product, and whether the caller gets a list."""
     refuse_out(out)
-    both_lists = isinstance(A, list) and isinstance(B, list)
-    if not (both_lists and all(isinstance(x, np.ndarray | da.Array) and x.ndim == 2 for x in A + B)):
+    if not is_list_batch(A, B, out, _is_array):
         return [(as_source(A, "A"), as_source(B, "B"))], False
-    if len(A) != len(B):
-        raise ValueError(f"the lists A and B must have one length, but have {len(A)} and {len(B)} members")
-    return [(as_source(A[q], f"A[{q}]"), as_source(B[q], f"B[{q}]")) for q in range(len(A))], True
+    return [(a.array, b.array) for a, b in list_members(A, B, as_source, _is_array)], True
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray | da.Array)
 
 
 def refuse_out(out: Any) -> None:
@@ -98,10 +101,23 @@ def _matrices(x: Source, transposed: bool, ndim: int) -> Source:
 
 def checked(X: Any, Y: Any) -> tuple[Source, Source]:
     """As the local functions check them. `Y=None` gives X twice."""
-    X = as_source(X, "X")
-    Y = X if Y is None else as_source(Y, "Y")
+    X, Y = as_sources(X, Y)
     point_sets(stand_in(X), stand_in(Y))
     return X, Y
+
+
+def as_sources(X: Any, Y: Any) -> tuple[Source, Source]:
+    """Two sets of points, which may differ in their numbers of coordinates. `Y=None` gives X twice."""
+    X = _point_set(X, "X")
+    return X, X if Y is None else _point_set(Y, "Y")
+
+
+def _point_set(x: Any, name: str) -> Source:
+    if is_ragged(x) or (x := as_source(x, name)).ndim > 2:
+        found = "is a list of point sets" if isinstance(x, list) else f"has shape {x.shape}"
+        raise ValueError(f"{name} must be 2-D on Dask, but {found}; make one call for each member of a batch")
+    as_points(stand_in(x), name)
+    return x
 
 
 def traced(metric: Any, params: dict[str, Any], X: Source, Y: Source, noun: str = "metric") -> str | TracedMetric:
@@ -122,7 +138,7 @@ class Blocks:
     """`tile_itemsize` is what each pair's value takes, if those are kept."""
 
     def __init__(self, X: Source, Y: Source, tile_itemsize: int = 0) -> None:
-        rows, columns, depth = choose_chunks(X, Y, tile_itemsize=tile_itemsize, whole_depth=True)
-        self.X = blocked(X, [rows, depth])
-        self.Y = self.X if Y is X and rows == columns else blocked(Y, [columns, depth])
+        rows, columns, _ = choose_chunks(X, Y, tile_itemsize=tile_itemsize, whole_depth=True)
+        self.X = blocked(X, [rows, X.shape[1:]])
+        self.Y = self.X if Y is X and rows == columns else blocked(Y, [columns, Y.shape[1:]])
         self.rows, self.columns = spans(rows), spans(columns)

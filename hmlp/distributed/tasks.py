@@ -72,18 +72,26 @@ class Tasks:
         return keys[0]
 
     def arrays(
-        self, results: Mapping[Any, Key], chunks: Sequence[Chunks], dtypes: Sequence[np.dtype]
+        self,
+        results: Mapping[Any, Key],
+        chunks: Sequence[Chunks],
+        dtypes: Sequence[np.dtype],
+        inner_shapes: Sequence[tuple[int, ...]] | None = None,
     ) -> tuple[da.Array, ...]:
-        """One array for each member of the results, which are listed by the index of their block."""
-        token = digest(repr((results, chunks, dtypes)).encode())
+        """One array for each member of the results, which are listed by the index of their block.
+
+        After the axes that `chunks` cuts, each member may have an inner shape, which is not cut.
+        """
+        token = digest(repr((results, chunks, dtypes, inner_shapes)).encode())
         shared = f"{self._name}-tasks-{token}"
         base = HighLevelGraph.from_collections(shared, self._graph, list(self._inputs.values()))
         arrays = []
-        for member, dtype in enumerate(dtypes):
-            name = f"{self._name}-{member}-{token}"
-            layer: Any = {(name, *index): (partial(_member, member, dtype), key) for index, key in results.items()}
+        for member, (dtype, inner) in enumerate(zip(dtypes, inner_shapes or [()] * len(dtypes), strict=True)):
+            name, pick, zeros = f"{self._name}-{member}-{token}", partial(_member, member, dtype), [0] * len(inner)
+            layer: Any = {(name, *index, *zeros): (pick, key) for index, key in results.items()}
             graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {shared}})
-            arrays.append(da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype)))
+            cuts = (*chunks, *[(size,) for size in inner])
+            arrays.append(da.Array(graph, name, cuts, meta=np.empty((0,) * len(cuts), dtype)))
         return tuple(arrays)
 
 

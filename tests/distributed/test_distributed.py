@@ -17,6 +17,7 @@ import pytest
 from distributed import Client, LocalCluster, futures_of, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 import hmlp
 from hmlp import Metric, add, distributed, opC, opN, opT
@@ -136,6 +137,10 @@ def test_conjugates_types_lists_and_strassen():
     agree("gkmm", opN, opT, A, A, acc_dtype=np.int32, opkernel=lambda v: v // 7, dtype=np.int16)
     agree("gkrm", opN, opT, A / 8, A / 8, dtype=np.int32)
     agree("gkmm", opN, opT, [A, whole(3, 2)], [A, whole(5, 2)], opkernel=lambda v, i, j, batch: v + batch)
+    agree("gkmm", opN, opT, [A, whole(3, 9)], A, opkernel=lambda v, i, j, batch: v + batch)
+    agree("gkrm", opN, opT, whole(2, 9), [whole(3, 9), A])
+    agree("gkrm", opN, opT, [whole(3, 9)] * 2, A)  # A stack.
+    assert isinstance(distributed.gkmm(opN, opT, [A, A], A), list)
     B = lazy(whole(9, 100), (5, 50))
     agree("gkmm", opN, opT, B, B, init_v=1.0, strassen=True)
 
@@ -398,6 +403,7 @@ CALLS = {
     "cdist": lambda x: distributed.cdist(x, metric="seuclidean"),
     "knn": lambda x: distributed.knn(x, metric=Metric(lambda x, y: abs(x - y)))[0],
     "kernel_sum": lambda x: distributed.kernel_sum(x),
+    "pairwise": lambda x: distributed.pairwise(lambda x, y: x @ y, x, reduce="sum"),
 }
 
 
@@ -501,6 +507,26 @@ def test_a_captured_array_travels_once_and_the_op_compiles_once(client):
     assert tasks.sum() >= 144
     assert sent.sum() < 1.5 * w.nbytes
     assert compiled.max() <= 2  # The block's fold and the merge.
+
+
+def test_pairwise_needs_no_module_sends_its_arrays_once_and_compiles_once(client, module):
+    def counts(dask_worker):
+        return dask_worker.transfer_outgoing_bytes_total, sum(type(thing) is Compiled for thing in gc.get_objects())
+
+    def attend(q, k, i, j):
+        return module.vector(q @ k), V[j]
+
+    X, V = random(48, 2), random(48, 5000)
+    distributed.pairwise(attend, lazy(X[:16], 8), reduce="softmax")[:, :2].compute()
+    before = client.run(counts)
+    means = distributed.pairwise(attend, X[:8], lazy(X, 8), "softmax")
+    assert len(cloudpickle.dumps(means)) < 1.2 * V.nbytes
+    np.testing.assert_allclose(means.compute(), softmax(X[:8] @ X.T, axis=1) @ V, atol=1e-13)
+    sent, compiled = np.array([np.subtract(after, before[worker]) for worker, after in client.run(counts).items()]).T
+    assert sent.sum() < 2.5 * V.nbytes  # V once, and the partial totals, which together are as large.
+    assert compiled.min() == 0
+    with pytest.raises(ValueError, match="too large"):
+        distributed.pairwise(attend, lazy(100 * X[:16], 8), reduce="softmax").compute()
 
 
 def test_a_task_uses_one_engine_thread(client):
