@@ -1,25 +1,19 @@
-"""Gravity between every pair of bodies: a gkrm whose rows each add up three components."""
-
-import math
+"""Gravity between every pair of bodies: a `pairwise` function that gives a vector, summed over the other bodies."""
 
 import numpy as np
 
-from hmlp import gkrm, opN, opT
+import hmlp
 
 BODIES = 5_000
 SOFTENING = 0.05  # Keeps close pairs finite, and makes a body's pull on itself zero.
 
 
 def accelerations(positions: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    x, y, z = positions.T.copy()
+    def pull(x: np.ndarray, y: np.ndarray, i: int, j: int) -> np.ndarray:
+        r2 = np.sum((y - x) ** 2) + SOFTENING**2
+        return mass[j] / (r2 * np.sqrt(r2)) * (y - x)
 
-    def pull(squared_distance: float, i: int, j: int) -> tuple[float, float, float]:
-        r2 = squared_distance + SOFTENING**2
-        strength = mass[j] / (r2 * math.sqrt(r2))
-        return strength * (x[j] - x[i]), strength * (y[j] - y[i]), strength * (z[j] - z[i])
-
-    components = gkrm(opN, opT, positions, positions, op2=lambda a, b: (a - b) ** 2, opkernel=pull)
-    return np.stack(components, axis=1)
+    return hmlp.pairwise(pull, positions, reduce="sum")
 
 
 def main() -> None:
