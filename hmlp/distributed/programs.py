@@ -17,7 +17,7 @@ from hmlp.distributed.layout import Blocks, as_sources
 from hmlp.distributed.shipped import Shipped, shipped
 from hmlp.distributed.tasks import Key, Members, Parcel, Tasks
 from hmlp.ops.kinds import NOMINAL
-from hmlp.problem.sinks import rescale_parts
+from hmlp.problem.sinks import softmax_shares
 from hmlp.programs import reductions
 from hmlp.programs.batches import Batch
 from hmlp.programs.function import Histogram, TopK, check_enough_points, check_reduce, reduced
@@ -124,24 +124,23 @@ def _folded(call: _Call, states: Sequence[State]) -> Members:
     return tuple(reductions.fold_results(call.reduce, call.dtypes, states))
 
 
-# Softmax: a part is (peaks, sums, totals), as `rescale_parts` describes.
+# Softmax: a part is (peaks, sums, means).
 
 
 def _softmax_part(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
-    scales = np.zeros((len(x), 1)), np.zeros((len(x), 1))
     with call.program(x, y, rows, columns) as program:
-        return *scales, reductions.weighted_by_softmax(program, scales)
+        return reductions.softmax_state(program)
 
 
-def _merge_softmax(call: _Call, *parts: Members, to_means: bool = False) -> Members:
-    peaks, sums, totals = map(np.stack, zip(*parts, strict=True))
-    scales = rescale_parts(peaks, sums, totals, to_means=to_means)
-    return *scales, totals.sum(axis=0)
+def _merge_softmax(call: _Call, *parts: Members) -> Members:
+    peaks, sums, means = map(np.stack, zip(*parts, strict=True))
+    peak, total, shares = softmax_shares(peaks, sums)
+    return peak, total, (shares * sums * means).sum(axis=0)
 
 
 def _softmax(call: _Call, whole: Members) -> Members:
-    *_, means = _merge_softmax(call, whole, to_means=True)
-    return (means[:, 0] if call.f.function.lengths[1] is None else means,)
+    _, sums, means = whole
+    return (reductions.softmax_result(sums, means.copy(), call.dtypes, call.f.function.lengths[1] is not None),)
 
 
 # TopK: a part is (keys, global indices).

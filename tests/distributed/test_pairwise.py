@@ -71,6 +71,14 @@ def test_softmax_of_scores_of_any_size(value):
     assert_as_reference(f, X, Y[:0], "softmax")
 
 
+def test_softmax_of_huge_values_and_of_a_nan_without_weight():
+    S, v = np.zeros((2, 11)), np.full(11, 1e308)
+    f = lambda x, y, i, j: (S[i, j], v[j])
+    np.testing.assert_allclose(computed(f, X[:2], Y, "softmax"), [1e308, 1e308])
+    S[0], S[1, :2], v[0] = -math.inf, -math.inf, math.nan
+    np.testing.assert_array_equal(computed(f, X[:2], Y, "softmax"), [0, math.nan])
+
+
 def test_a_weighted_histogram_of_one_set():
     w = rng.random(7)
     assert_as_reference(lambda x, y, i, j: (abs(x - y).sum(), w[i] * w[j]), X, None, Histogram(np.arange(7)))
