@@ -9,15 +9,15 @@ import dask.array as da
 import numpy as np
 
 from hmlp.distances.matrices import matrix_of
-from hmlp.distributed.layout import Blocks, checked, first_row, refuse_out, traced
+from hmlp.distributed.layout import Blocks, checked, first_row, portable, refuse_out
 from hmlp.distributed.measure import Call
 from hmlp.distributed.tasks import Members, Parcel, Tasks
 from hmlp.neighbors.functions import as_distances, checked_k, refuse_nan
 from hmlp.neighbors.selection import Search, sort_rows
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import Choice
 
 
-def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: None = None, **params: Any) -> Any:
+def cdist(X: Any, Y: Any = None, metric: Choice = "euclidean", *, out: None = None, **params: Any) -> Any:
     """`hmlp.cdist` on Dask or NumPy arrays, as a lazy Dask array.
 
     Defaults that depend on the data, V and VI, are estimated from all the points. `out` is refused.
@@ -36,9 +36,9 @@ def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: Non
     sets = 1 if among_itself else 2  # How many of X and Y give the estimates of V and VI.
     if not (len(X) and len(Y)):  # An empty result needs none.
         sets = 0
-    call = Call(traced(metric, params, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
+    call = Call(*portable(metric, params, X, Y), (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(sum(map(len, (X, Y)[:sets])))
-    algebra = None if isinstance(call.metric, str) else call.metric.algebra
+    algebra = None if isinstance(metric, str) else measure.pairing(*measure.pair(first_row(X), first_row(Y))).algebra
     dtypes: Any = algebra.dtypes if algebra else (measure.dtype,)
     blocks, tasks = Blocks(X, Y, sum(dtype.itemsize for dtype in dtypes)), Tasks("cdist", Parcel(call))
     shared, results = call.shared(tasks, (blocks.X, blocks.Y)[:sets]), {}
@@ -50,9 +50,7 @@ def cdist(X: Any, Y: Any = None, metric: str | Metric = "euclidean", *, out: Non
     return arrays if algebra and algebra.is_tuple else arrays[0]
 
 
-def knn(
-    X: Any, Y: Any = None, k: int = 1, metric: str | Metric = "euclidean", **params: Any
-) -> tuple[da.Array, da.Array]:
+def knn(X: Any, Y: Any = None, k: int = 1, metric: Choice = "euclidean", **params: Any) -> tuple[da.Array, da.Array]:
     """`hmlp.knn` on Dask or NumPy arrays, as lazy distances and lazy global indices.
 
     Compute the two together, with `dask.compute`, so that the search runs once.
@@ -68,7 +66,7 @@ def knn(
     among_itself = Y is None
     X, Y = checked(X, Y)
     k = checked_k(k, len(Y), among_itself)
-    call = Call(traced(metric, params, X, Y), params, (X.dtype, Y.dtype), X.shape[1])
+    call = Call(*portable(metric, params, X, Y), (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(len(Y))
     for name, source in (("X", X), ("Y", Y)):
         if isinstance(source, np.ndarray):

@@ -11,11 +11,15 @@ import numpy as np
 from hmlp.distributed.arrays import Source, as_source, blocked, choose_chunks, spans, stand_in
 from hmlp.distributed.tasks import Key, Tasks
 from hmlp.gate.arrays import as_points
+from hmlp.ops.trace import Traced
 from hmlp.pairs.measure import users_measure
-from hmlp.pairs.metric import TracedMetric
+from hmlp.pairs.metric import FunctionMetric, TracedMetric
 from hmlp.pairs.points import point_sets
 from hmlp.products.arguments import check_product, is_list_batch, list_members, opN
-from hmlp.programs.batches import is_ragged
+from hmlp.programs.batches import Side, is_ragged
+from hmlp.programs.program import traced
+
+Portable = str | TracedMetric | Traced  # A metric or a kernel as workers get it.
 
 
 class Tile(NamedTuple):
@@ -120,13 +124,17 @@ def _point_set(x: Any, name: str) -> Source:
     return x
 
 
-def traced(metric: Any, params: dict[str, Any], X: Source, Y: Source, noun: str = "metric") -> str | TracedMetric:
-    """A user's metric or kernel as graphs. A name stays as it is."""
+def portable(
+    metric: Any, params: dict[str, Any], X: Source, Y: Source, noun: str = "metric"
+) -> tuple[Portable, dict[str, Any]]:
+    """A user's metric or kernel as graphs, which have taken in its parameters. A name and its own stay as they are."""
     if isinstance(metric, str):
-        return metric
+        return metric, params
     x, y = first_row(X), first_row(Y)
     measure = users_measure(metric, params, x, y, noun)
-    return TracedMetric(algebra=measure.algebra(*measure.pair(x, y)))
+    if isinstance(ops := measure.formula.ops, FunctionMetric):
+        return traced(ops.function, Side(x, "X"), Side(y, "Y"), noun, most_arguments=2), {}
+    return TracedMetric(algebra=measure.algebra(*measure.pair(x, y))), {}
 
 
 def first_row(x: Source) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from hmlp.distributed.layout import Portable
 from hmlp.distributed.tasks import Key, Tasks
 from hmlp.pairs import estimates
 from hmlp.pairs.measure import Measure, measure_for
@@ -19,7 +20,7 @@ from hmlp.pairs.points import CENTRE_SAMPLE, central_point, sample
 
 
 class Call(NamedTuple):
-    metric: str | TracedMetric
+    metric: Portable
     params: dict[str, Any]
     dtypes: tuple[np.dtype, np.dtype]  # Of X and Y.
     dimension: int

@@ -8,7 +8,7 @@ from typing import Any
 from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
 from hmlp.kernels.registry import describe
-from hmlp.kernels.sums import log_sums, means, sums
+from hmlp.kernels.sums import log_sums, means, require_real, sums
 from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights
 from hmlp.pairs.measure import users_measure
@@ -187,8 +187,7 @@ def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Cho
     def of(X: Array, Y: Array, batch: Batch | None) -> Array:
         _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
         described, dtype = describe(X, Y, kernel, params, logs, rescaled=True, batch=batch)
-        if dtype.kind == "c":
-            raise TypeError("kernel has complex values, but kernel_logsumexp needs real ones")
+        require_real(dtype)
         return rounded(log_sums(described, logs), dtype)
 
     return _for_each_row(of, X, Y, device=False)

@@ -82,21 +82,38 @@ def ratios(totals: Array, weighted: bool) -> Array:
 
 def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:
     """The logarithm of each row's total, in float64."""
+    return logarithms(*scaled_totals(kernel, log_weights))
+
+
+def logarithms(totals: Array, offset: Any, peaks: Array) -> Array:
+    """From `scaled_totals`."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return peaks + np.log(totals, dtype=np.float64) + offset
+
+
+def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, float, Array]:
+    """Each row's total over exp(offset + peaks[i]), and those two. An empty row's peak is the least finite number."""
     offset = 0.0
     if log_weights is not None:
         log_weights, offset = _recentred(log_weights, kernel.real)
         kernel = kernel.scaled(log_weights)
     factor, exponent, limits = kernel.factor, kernel.exponent, np.finfo(kernel.real)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if exponent is None:
-            return np.log(sums(kernel, None)[:, 0], dtype=np.float64)
-        if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
-            peaks = _peaks(kernel)
-            totals = sums(kernel.lowered(peaks), None)[:, 0]
-        else:
-            term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
-            peaks, totals = kernel.fold(term, scaled_sum, (limits.min, np.float64(0)))
-        return np.where(peaks == limits.max, math.inf, peaks) + np.log(totals, dtype=np.float64) + offset
+    if exponent is None:
+        totals = sums(kernel, None)[:, 0]
+        return totals, offset, np.zeros_like(totals)
+    if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
+        peaks = _peaks(kernel)
+        totals = sums(kernel.lowered(peaks), None)[:, 0]
+    else:
+        term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
+        peaks, totals = kernel.fold(term, scaled_sum, (limits.min, np.float64(0)))
+    return totals, offset, np.where(peaks == limits.max, math.inf, peaks)
+
+
+def require_real(dtype: np.dtype) -> None:
+    """For the dtype of a kernel whose logarithm is wanted."""
+    if dtype.kind == "c":
+        raise TypeError("kernel has complex values, but kernel_logsumexp needs real ones")
 
 
 def _peaks(kernel: Kernel) -> Array:

@@ -17,7 +17,7 @@ import pytest
 from distributed import Client, LocalCluster, futures_of, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 import hmlp
 from hmlp import Metric, add, distributed, opC, opN, opT
@@ -243,11 +243,48 @@ def test_normalising_across_blocks(kernel):
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(("kernel", "dtype"), [("rbf", "f4"), ("matern", "f8"), ("epanechnikov", "f8")])
+def test_logarithms_across_blocks(kernel, dtype):
+    X = (whole(11, 1) / 4).astype(dtype)
+    X[0] = 1000  # Every other value in this row underflows, or is truly 0.
+    X, Y, rtol = lazy(X, 6), lazy(X[1:], 2), 20 * np.finfo(dtype).eps
+    agree("kernel_logsumexp", X, Y, None, kernel, gamma=lazy(1 + abs(whole(10, dtype=dtype)), 3), rtol=rtol)
+    for first_block in (-np.inf, np.inf, np.nan, -1e6):
+        log_weights = 100 + 8 * whole(10, dtype=dtype)
+        log_weights[:2] = first_block
+        agree("kernel_logsumexp", X, Y, lazy(log_weights, 3), kernel, rtol=rtol)
+    agree("kernel_logsumexp", X, Y, np.full(10, -np.inf, dtype), kernel)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_logarithm_of_a_sum_whose_parts_are_negative():
+    Y = lazy(np.array([[-1.0], [-2.0], [3.0], [4.0]]), 2)
+    logs = distributed.kernel_logsumexp([[1.0], [0.0], [-1.0]], Y, kernel="linear").compute()
+    np.testing.assert_allclose(logs, [math.log(4), -np.inf, np.nan])
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_function_of_two_points_with_its_parameters():
+    points = whole(11, 3)
+    X, gamma = lazy(points, (4, 2)), np.array([1.0, 2.0, 300.0])  # No gamma for each row of Y, but the function's own.
+    distance = lambda x, y, gamma: gamma @ (x - y) ** 2
+    kernel = lambda x, y, gamma: np.exp(-distance(x, y, gamma))
+    D = (points[:, None] - points) ** 2 @ gamma
+    np.testing.assert_array_equal(distributed.cdist(X, metric=distance, gamma=gamma).compute(), D)
+    agree("cdist", X, None, lambda x, y: (x != y).sum())
+    agree("knn", X, None, 5, distance, gamma=gamma)
+    agree("kernel_sum", X, None, abs(random(11, 2)), kernel, exclude_self=True, normalize=True, gamma=gamma, rtol=1e-12)
+    logs = distributed.kernel_logsumexp(X + 20, X, kernel=kernel, gamma=gamma).compute()
+    np.testing.assert_allclose(logs, logsumexp(-((points[:, None] + 20 - points) ** 2) @ gamma, axis=1))
+
+
+@pytest.mark.usefixtures("in_process")
 def test_no_points():
     some, none = lazy(whole(3, 2), 2), np.empty((0, 2))
     for pair in ((some, none), (none, some)):
         agree("cdist", *pair)
         agree("kernel_sum", *pair)
+        agree("kernel_logsumexp", *pair)
     agree("knn", none, some)
 
 
@@ -343,6 +380,15 @@ def test_workers_need_no_module_and_see_the_values_of_the_call(client, module, n
     results = every_function(op_of(vars(module), name))
     module.GAIN = 7.0
     assert [result.item() for result in dask.compute(*results)] == [5.0] * 5
+
+
+def test_a_function_of_two_points_needs_no_module(client, module):
+    x, f = lazy(np.ones((1, 1)), 1), lambda x, y, op: op(x @ y)
+    module.GAIN, options = 5.0, {"op": module.vector}
+    distances = distributed.cdist(x, x, f, **options), distributed.knn(x, x, 1, f, **options)[0]
+    sums = distributed.kernel_sum(x, kernel=f, **options), distributed.kernel_logsumexp(x, kernel=f, **options)
+    module.GAIN = 7.0
+    assert [result.item() for result in dask.compute(*distances, *sums)] == pytest.approx([5, 5, 5, math.log(5)])
 
 
 @pytest.mark.parametrize("name", ["Vector", "Scalar"])
@@ -574,6 +620,12 @@ A = da.ones((4, 3), chunks=2)
         (lambda: distributed.kernel_sum(A, kernel="gauss"), ValueError, "unknown"),
         (lambda: distributed.kernel_sum(A, gamma=-1), ValueError, "gamma"),
         (lambda: distributed.kernel_sum(A, A[:3], exclude_self=True), ValueError, "exclude_self"),
+        (lambda: distributed.cdist(A[None]), ValueError, "X must be 2-D on Dask"),
+        (lambda: distributed.cdist(A, metric=lambda x, y: x - y), TypeError, "metric must give one number"),
+        (lambda: distributed.knn(A, metric=lambda x, y, i, j: x @ y), TypeError, r"metric must take \(x, y\)"),
+        (lambda: distributed.kernel_sum(A, kernel=lambda x, y: np.sort(x)[0]), TypeError, "kernel cannot be compiled"),
+        (lambda: distributed.kernel_logsumexp(A, kernel=lambda x, y: 1j * (x @ y)), TypeError, "complex values"),
+        (lambda: distributed.kernel_logsumexp(A, log_weights=A), ValueError, "log_weights must have shape"),
         (lambda: hmlp.cdist(A), TypeError, "hmlp.distributed"),
     ],
 )
