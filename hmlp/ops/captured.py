@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +102,7 @@ class Whole(NDArrayOperatorsMixin):
     _recorder: Recorder
     shape: tuple[int, ...]
     ndim: int
+    dtype: Any
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # `isinstance` asks for this.
@@ -120,11 +121,18 @@ class Whole(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name in ("real", "imag"):
             return getattr(np, name)(self)
+        if name in ("conj", "conjugate") and self.dtype.kind != "c":
+            return lambda: self  # No copy, as in NumPy.
         if name in _METHODS:
             return lambda *args, **options: self._recorder.on_vectors(getattr(np, name), (self, *args), options)
         if name.startswith("__") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         self._recorder.refuse(f".{name} has no form for vectors; write it with arithmetic, ufuncs and sum, min or max")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(np.ndarray, name):
+            self._recorder.refuse(f"it assigns to .{name} of a vector; compute a new vector")
+        super().__setattr__(name, value)
 
     def __array__(self, *args: Any, **options: Any) -> Any:
         self._recorder.refuse(
@@ -142,8 +150,8 @@ class Selection(Whole):
 
     def __init__(self, r: Recorder, array: Any, index: tuple[Any, ...]) -> None:
         self._recorder, self._array, self._index = r, array, index  # None marks an open axis.
-        self.shape = tuple([n for n, at in zip(array.shape, index, strict=True) if at is None])
-        self.ndim, self.dtype = len(self.shape), array.dtype
+        shape = tuple([n for n, at in zip(array.shape, index, strict=True) if at is None])
+        vars(self).update(shape=shape, ndim=len(shape), dtype=array.dtype)  # The op may not assign to these.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -175,10 +183,11 @@ class Selection(Whole):
 
     def __getitem__(self, key: Any) -> Any:
         r, array, index = self._recorder, self._array, list(self._index)
-        key = key if type(key) is tuple else (key,)
-        axes = [axis for axis, at in enumerate(index) if at is None]
-        if len(key) > len(axes) and not any(at is None or at is ... for at in key):
+        key, axes = self._spelled_out(key), [axis for axis, at in enumerate(index) if at is None]
+        if len(key) > len(axes) and not any(at is None for at in key):
             raise IndexError(f"too many indices for a captured array of shape {array.shape}")
+        if (picked := self._within_a_row(key, lambda at: isinstance(at, list | np.ndarray))) is not None:
+            return picked
         for axis, at in zip(axes + [0] * len(key), key, strict=False):
             if type(at) is slice:
                 array = array[(slice(None),) * axis + (at,)]
@@ -192,6 +201,22 @@ class Selection(Whole):
         if any(at is None for at in index):
             return self._narrowed(array, tuple(index))
         return self._load(array, index)
+
+    def _spelled_out(self, key: Any) -> tuple[Any, ...]:
+        """The key as a tuple, with slices for its `...`."""
+        key = key if type(key) is tuple else (key,)
+        for place, at in enumerate(key):
+            if at is ...:
+                return (*key[:place], *[slice(None)] * (self.ndim + 1 - len(key)), *key[place + 1 :])
+        return key
+
+    def _within_a_row(self, key: tuple[Any, ...], is_for_vector: Callable[[Any], bool]) -> Any:
+        """`M[i, part]` as `M[i, :][part]`, if the key is numbers but for one such part and the row has one length."""
+        others = [at for at in key if operand(at) is None]
+        if len(key) != self.ndim or len(others) != 1 or not is_for_vector(others[0]):
+            return None
+        row = Selection.__getitem__(self, tuple([slice(None) if at is others[0] else at for at in key]))
+        return self._recorder.on_vectors(np.copy, (row,), {})[others[0]] if "shape" in vars(row) else None
 
     def _narrowed(self, array: Any, index: tuple[Any, ...]) -> Selection:
         return Selection(self._recorder, array, index)
@@ -271,15 +296,11 @@ class Member(Selection):
         return getattr(self._concrete(), name)
 
     def __getitem__(self, key: Any) -> Any:
-        parts = key if type(key) is tuple else (key,)
-        others = [at for at in parts if operand(at) is None]
-        if not others:
-            return super().__getitem__(key)
-        if len(parts) == self.ndim and list(map(type, others)) == [slice]:
-            row = super().__getitem__(tuple([slice(None) if at is others[0] else at for at in parts]))
-            if "shape" in vars(row):
-                return self._recorder.on_vectors(np.copy, (row,), {})[others[0]]
-        return self._concrete()[key]
+        parts = self._spelled_out(key)
+        if all(operand(at) is not None for at in parts):
+            return super().__getitem__(parts)
+        picked = self._within_a_row(parts, lambda at: isinstance(at, slice | list | np.ndarray))
+        return self._concrete()[key] if picked is None else picked
 
     is_indexed = True
 

@@ -1,7 +1,9 @@
 """The warnings and exceptions that tracing raises."""
 
+import linecache
 import re
 import sys
+import traceback
 import warnings
 
 _ONE_NUMBER = (
@@ -25,13 +27,25 @@ class Untraceable(BaseException):
     """An op did something that a graph cannot mirror. Not an `Exception`, so that ops do not catch it."""
 
 
+def where(refusal: Untraceable) -> str:
+    """The op's own expression that was refused, as " (at `np.sort(x)`)"; "" if its source is not to be found."""
+    for error in filter(None, (refusal, refusal.__context__)):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for frame, place in reversed(list(zip(frames, traceback.extract_tb(error.__traceback__), strict=True))):
+            if "__spec__" not in frame.f_globals:  # A copy of the user's function has no module.
+                line = linecache.getline(place.filename, place.lineno or 0).encode()
+                text = line[place.colno : place.end_colno if place.end_lineno == place.lineno else None]
+                return f" (at `{text.decode(errors='replace').strip()}`)" if text.strip() else ""
+    return ""
+
+
 def as_if_a_point(deed: str) -> str:
     return f"{deed}, but {_ONE_NUMBER}"
 
 
 def misuse(message: str, takes_points: bool = False) -> str | None:
     """In the user's terms, an error of Python's, NumPy's or Numba's that comes from mistaking what an op is."""
-    if re.search("read-?only|'(Selection|Member)' object does not support item assignment", message):
+    if re.search("read-only|modify readonly|'(Selection|Member)' object does not support item assignment", message):
         return _NO_WRITING
     if "Symbol" in message and re.search(r"subscriptable|len\(\)|iterable|for @", message):
         deed = "it subscripts a number, or takes it for a sequence"

@@ -163,6 +163,8 @@ _CASTS: dict[type, Callable[..., Any]] = {cls: functools.partial(_cast, cls) for
 
 def _hasattr(x: Any, name: str) -> bool:
     x = original(x) if name == "dtype" else x  # The proxy of a dtype or a scalar class has one, for NumPy's sake.
+    if isinstance(x, captured.Whole):
+        return hasattr(np.ndarray, name)
     return hasattr(x.__class__() if recorder_of(x) else x, name)  # A symbol has the methods of every scalar.
 
 
@@ -276,7 +278,9 @@ class Tracing(Mirror):
         if name == "__setitem__" and not isinstance(value, dict):
             return self.array(np.empty(1))  # Refuses the write as an array does.
         if name != "__getitem__":
-            return self(on_host(value, "an array that an op captured")) if is_array(value) else None
+            meets_vector = name in ("__add__", "__mul__") and isinstance(args[0], captured.Whole)
+            is_operand = is_array(value) or (meets_vector and isinstance(value, list | tuple))
+            return self(on_host(value, "an array that an op captured")) if is_operand else None
         if (id(value), len(key)) not in self.items:
             if is_array(value):
                 self.items[id(value), len(key)] = self(by_position(value, len(key)))

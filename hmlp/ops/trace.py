@@ -18,7 +18,7 @@ from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds, standins
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import Whole
-from hmlp.ops.errors import Untraceable, misuse
+from hmlp.ops.errors import Untraceable, misuse, where
 from hmlp.ops.fingerprint import remembered
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import COMPUTED, Form, Type
@@ -120,7 +120,10 @@ def _attempt(
             return _trace(r, standins.runnable(op, mirror), arguments, target)
     except Untraceable as refusal:
         again = r.refusal == standins.NEEDS_SAME_FLOATS
-        return _attempt(op, name, arguments, target, sealed, True) if again else str(refusal)
+        if again:
+            return _attempt(op, name, arguments, target, sealed, True)
+        reason, *remedy = str(refusal).split(";", 1)
+        return ";".join([reason + where(refusal) * r.takes_points, *remedy])
     finally:
         mirror.forget()
 

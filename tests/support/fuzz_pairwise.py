@@ -63,8 +63,12 @@ class Writer:
         return name
 
     def of_a_point(self, *shape):
-        """A captured scalar or row that belongs to x or to y."""
-        match self.rng.choice("iijjjsl"):
+        """A captured scalar or row that belongs to x, to y, to the pair or to the batch member."""
+        match self.rng.choice("iijjjslbp"):
+            case "b":
+                return f"{self.captured(MOST_MEMBERS, *shape)}[batch]"
+            case "p":
+                return f"{self.captured(MOST_POINTS, MOST_POINTS, *shape)}[i, j]"
             case "s":
                 return f"{self.captured(MOST_MEMBERS, MOST_POINTS, *shape)}[batch, j]"
             case "l":
@@ -135,7 +139,7 @@ class Writer:
             if width >= length:
                 start = rng.randint(0, width - length)
                 points += [name] * 3 if width == length else [f"{name}[{start}:{start + length}]"]
-        if points and rng.random() < 0.8:
+        if points and rng.random() < 0.65:
             return rng.choice(points)
         return self.of_a_point(length) if rng.random() < 0.7 else self.captured(length)
 
@@ -156,7 +160,7 @@ class Case:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         widths = [rng.choice(LENGTHS)] * 2 if rng.random() < 0.8 else rng.choices(LENGTHS, k=2)
-        self.batches = rng.choice(["none", "none", "none", "stacks", "lists"])
+        self.batches = rng.choice(["none", "none", "stacks", "lists"])
         m, n = rng.choices([0, 1, 2, 3, 5, 8, 11, 19, MOST_POINTS], [1, 2, 2, 3, 4, 4, 4, 4, 2], k=2)
         if self.batches != "none":
             m, n = min(m, 8), min(n, 19)
@@ -177,7 +181,8 @@ class Case:
         x_dtype, y_dtype = rng.choices(writer.dtypes, k=2)
         if self.batches == "lists":
             count = rng.choice([1, 3, MOST_MEMBERS])
-            X = [writer.array(rng.randint(0, m), d, dtype=x_dtype) for _ in range(count)]
+            x_dtypes = [x_dtype, rng.choice(writer.dtypes) if rng.random() < 0.3 else x_dtype]
+            X = [writer.array(rng.randint(0, m), d, dtype=rng.choice(x_dtypes)) for _ in range(count)]
             Y = [writer.array(n, e, dtype=y_dtype) for n in rows[:count]]
             if rng.random() < 0.4:
                 return (writer.array(m, d, dtype=x_dtype), Y) if ragged else (X, Y[0])
