@@ -15,12 +15,17 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/p
 releases = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def test_the_first_release_is_kept():
-    assert "4931b39" in [release.name for release in RELEASES]
+def test_each_release_is_kept():
+    kept = {release.name: {path.stem for path in release.glob("*.pickle")} for release in RELEASES}
+    assert kept["4931b39"] == {"core", "estimators"}
+    assert kept["67599e5"] == {"core", "estimators", "reductions"}
 
 
-@releases
-@pytest.mark.parametrize("group", ["core", "estimators"])
+@pytest.mark.parametrize(
+    ("release", "group"),
+    [(release, path.stem) for release in RELEASES for path in sorted(release.glob("*.pickle"))],
+    ids=lambda part: getattr(part, "name", part),
+)
 def test_pickles(release, group):
     if group == "estimators":
         pytest.importorskip("sklearn")

@@ -52,6 +52,15 @@ def estimators():
     }
 
 
+def reductions():
+    return {
+        "least": hmlp.TopK(3),
+        "largest": hmlp.TopK(2, largest=True),
+        "even bins": hmlp.Histogram(np.linspace(-1, 1, 9)),
+        "uneven bins": hmlp.Histogram([-3, 0, 1, 3]),
+    }
+
+
 def use(stored):
     """What a user would get from the object, as an array."""
     match type(stored).__name__:
@@ -71,6 +80,8 @@ def use(stored):
             return stored.predict(QUERIES)
         case "KernelDensity":
             return stored.score_samples(QUERIES)
+        case "TopK" | "Histogram":
+            return np.hstack(hmlp.pairwise(lambda x, y: x @ y, QUERIES, X, stored))
 
 
 def write_profile(path):
@@ -84,7 +95,7 @@ def write_profile(path):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    for make in (core, estimators):
+    for make in (core, estimators, reductions):
         objects = make()
         (folder / f"{make.__name__}.pickle").write_bytes(pickle.dumps(objects))
         np.savez(folder / f"{make.__name__}.npz", **{name: use(stored) for name, stored in objects.items()})
