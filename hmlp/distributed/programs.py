@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmlp.distributed.arrays import stand_in
+from hmlp.distributed.arrays import Chunks, stand_in
 from hmlp.distributed.distances import least
 from hmlp.distributed.layout import Blocks, as_sources
 from hmlp.distributed.shipped import Shipped, shipped
@@ -67,7 +67,7 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     return arrays if isinstance(nothing, tuple) else arrays[0]
 
 
-def _blocks_of_result(tasks: Tasks, blocks: Blocks, reduce: Any) -> tuple[dict[tuple[int, ...], Key], list[Any]]:
+def _blocks_of_result(tasks: Tasks, blocks: Blocks, reduce: Any) -> tuple[dict[Any, Key], list[Chunks]]:
     """Writes the tasks. Gives the key of each block of the result, and the chunks of the axes that are cut."""
 
     def grid(task: Callable[..., Any]) -> list[list[Key]]:

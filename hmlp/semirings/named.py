@@ -69,7 +69,7 @@ def matmul(
     ----------
     A, B : array_like
         Leading axes broadcast and 1-D operands behave as in `numpy.matmul`. Two lists of 2-D arrays, of
-        any sizes, give a list. CuPy arrays run on their GPU.
+        any sizes, give a list, and one 2-D array goes with a list as in `gkmm`. CuPy arrays run on their GPU.
     semiring : {"plus_times", "min_plus", "max_plus", "max_times", "min_max", "max_min", "or_and", "log"}
         The first word names the reduction and the second the term; "log" is logaddexp and add. For
         integers, the dtype's maximum in "min_plus" and its minimum in "max_plus" are infinity, and finite

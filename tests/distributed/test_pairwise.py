@@ -11,7 +11,7 @@ from hmlp import Histogram, TopK, distributed, pairwise_ref
 from hmlp.distributed.shipped import shipped
 from hmlp.programs.batches import Batch
 from hmlp.programs.program import traced
-from tests.support.fuzz_pairwise import arrays_in
+from tests.support.fuzz_pairwise import Case, arrays_in, compare
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -39,6 +39,15 @@ def computed(f, X, Y, reduce, chunks=2):
 def assert_as_reference(*arguments, rtol=1e-12):
     for found, expected in arrays_in(computed(*arguments), pairwise_ref(*arguments)):
         np.testing.assert_allclose(found, expected, rtol=rtol, strict=True)
+
+
+def test_random_functions():
+    cases = [case for case in map(Case, range(20)) if case.batches == "none" and case.X.size]
+    outcomes = [(case, case.outcome(pairwise_ref)) for case in cases]
+    outcomes = [(case, expected) for case, expected in outcomes if not isinstance(expected, Exception)]
+    assert len(outcomes) >= 5
+    for case, expected in outcomes:
+        compare(case, computed(case.f, case.X, case.Y, case.reduce, chunks=5), expected)
 
 
 @pytest.mark.parametrize("reduce", OF_SCALARS, ids=str)
