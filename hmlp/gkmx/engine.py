@@ -66,7 +66,8 @@ def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
 
 def _run_one(problem: Problem, k_parts: int = 1) -> None:
     settings = current()
-    is_tiny = problem.a.arrays[0].size + problem.b.arrays[0].size <= _TINY_OPERANDS and not settings.blocking
+    elements = problem.a.arrays[0].size + problem.b.arrays[0].size  # With no depth, or with picks, they say nothing.
+    is_tiny = 0 < elements <= _TINY_OPERANDS and not (settings.blocking or problem.a.picks or problem.b.picks)
     threads = 1 if is_tiny else settings.threads
     _run_together([problem], _layout(problem, k_parts, threads), k_parts, threads)
 

@@ -27,6 +27,7 @@ _HEAVY = 30  # A step that costs more gains nothing from sharing loads.
 
 def group_for(step: Graph, columns: int, isa: Isa) -> int:
     """How many values of p to take at a time. Each keeps its state, and what it loads for i, in registers."""
+    columns = max(columns, 1)
     if cost(step) > _HEAVY:
         return min(2, columns)
     dependence = Dependence(step.nodes)

@@ -60,6 +60,11 @@ class Microkernel(NamedTuple):
     reading: str
 
     @property
+    def is_foldless(self) -> bool:
+        """Whether the fold over p can be left out: `finish` does not use it, and it raises nothing."""
+        return not self.step.faults and not any(name[0] == "v" for name in self.finish.inputs)
+
+    @property
     def pitch(self) -> int:
         """Bytes in one row of a tile."""
         return self.lanes * sum(dtype.itemsize for dtype in self.state)
@@ -105,7 +110,7 @@ class Sweep:
         self.live = self._lane_numbers < self.lanes.cast(I32)
         # A sum along j takes several tiles at a time, so that its loop is long and its state moves seldom.
         tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.ending.epilogue.sums_rows else 1
-        self.window_rows = tiles * kernel.rows
+        self.window_rows = FLOAT32_RUN if kernel.is_foldless and tiles > 1 else tiles * kernel.rows
         self.window = code.buffer(self.window_rows * self.pitch)  # The temporary that epilogues read.
 
     def view_address(self, number: int) -> Value:

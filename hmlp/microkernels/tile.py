@@ -31,11 +31,25 @@ _BURST = 8 * 64  # Bytes that are worth prefetching in one go.
 
 def generate(kernel: Microkernel) -> Function:
     sweep = Sweep(kernel)
+    if kernel.is_foldless:
+        return _without_tiles(sweep)
     loop = _TileLoop(sweep)
     with sweep.code.loop(0, sweep.rows, kernel.rows) as offset:  # Loop 2 of 6, over the tiles of the sweep.
         loop.write_tile(offset)
     with sweep.code.when(loop.is_last):
         loop.epilogue.close()
+    return sweep.code
+
+
+def _without_tiles(sweep: Sweep) -> Function:
+    """The epilogue alone, window after window."""
+    with sweep.code.when(sweep.frame.is_last_pass.ne(0)):
+        sweep.begin_finish()
+        epilogue = sweep.kernel.ending.epilogue(sweep)
+        with sweep.code.loop(0, sweep.rows, sweep.window_rows) as offset:
+            epilogue.prefetch(sweep.first_row + offset)
+            epilogue.consume(sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", sweep.window_rows))
+        epilogue.close()
     return sweep.code
 
 

@@ -25,6 +25,7 @@ from hmlp.ops.limits import MAX_UNROLLED
 from hmlp.ops.loops import Dependence, descend, substituted
 from hmlp.ops.recorder import Recorder
 from hmlp.ops.rewrite import identity
+from hmlp.ops.signs import simplified_by_signs
 from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
 from hmlp.ops.vectors import Point, Vector
 from hmlp.problem.problem import Problem, depthless
@@ -155,7 +156,8 @@ class Program:
         """Drops the checks that i, j and batch surely pass, and multiplies where it would divide by a power of two."""
         batch = self.batch
         counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.numbers.max(initial=-1) + 1}
-        return self.rewritten(without_sure_checks(self.r, roots, counts), self._exact_product)
+        roots = simplified_by_signs(self.r, without_sure_checks(self.r, roots, counts))
+        return self.rewritten(roots, self._exact_product)
 
     def _exact_product(self, node: int) -> int:
         r, (op, dtype, args, _) = self.r, self.r.nodes[node]

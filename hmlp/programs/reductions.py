@@ -177,9 +177,9 @@ def _fold(program: Program, terms: Sequence[tuple[Monoid, State | None]]) -> Fol
 
 
 def _by_reciprocals(program: Program, member: Any) -> Any:
-    """For a sum: where a vector's last steps divide it by a scalar, one division and a product for each element.
+    """Where a vector's last steps divide it by a scalar: one division, and a product for each element.
 
-    Both sides are first scaled by a power of two, so that the reciprocal is a normal number.
+    The reciprocal of a subnormal number overflows, so this serves only where the sum comes out finite.
     """
     r, indices = program.r, program.dependence.indices
 
@@ -188,15 +188,13 @@ def _by_reciprocals(program: Program, member: Any) -> Any:
         if dtype.kind != "f" or not indices(node):
             return node
         if op == "divide" and not indices(args[1]):
-            number, kind = dtype.type, kinds.OF_CLASS[dtype.type]
-            large, divisor = number(2.0 ** (np.finfo(dtype).maxexp // 2)), r.symbol(args[1], kind)
-            scale = np.where(abs(divisor) < 1 / large, large, np.where(abs(divisor) > large, 1 / large, number(1)))
-            return (r.symbol(changed(args[0]), kind) * scale * (1 / (divisor * scale)))._node
+            return r.math("multiply", changed(args[0]), r.math("divide", r.const(1, dtype), args[1]))
         return r.emit(op, dtype, tuple(map(changed, args))) if op in ("multiply", "negative", "select") else node
 
     if type(member) is not Vector or len(member) < 2:
         return member
-    return Vector(r.symbol(changed(member.element._node), member.element._kind), len(member))
+    element = changed(member.element._node)
+    return member if element == member.element._node else Vector(r.symbol(element, member.element._kind), len(member))
 
 
 def softmax(program: Program) -> Any:

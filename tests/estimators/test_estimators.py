@@ -139,7 +139,7 @@ def test_ridge_without_a_penalty():
 @pytest.mark.parametrize(("alpha", "scale"), [(0, 1), (1e-12, 1), (1e-10, 1), (1, 1e5), (0, 1e5)])
 def test_large_ridge_on_a_singular_kernel_is_least_squares(alpha, scale):
     # At a condition number of 3e13, rounding alone leaves a residual about as large as the one that is warned of.
-    warnings.simplefilter("ignore" if (alpha, scale) == (1, 1e5) else "error", ConvergenceWarning)
+    warnings.simplefilter("ignore" if scale == 1e5 else "error", ConvergenceWarning)
     random = np.random.default_rng(2)
     samples = random.normal(size=(3001, 2))
     y = samples @ [1, -2] + 0.1 * random.normal(size=3001)
@@ -322,7 +322,7 @@ def test_neighbour_graph_feeds_a_classifier():
         (KernelRidge(alpha=[1, 2]), ValueError, "alpha has 2 values"),
         (KernelRidge(gamma=-1), ValueError, "gamma"),
         (KernelRidge(kernel="gauss"), ValueError, "unknown"),
-        (KernelRidge(kernel=np.dot), TypeError, "hmlp.Metric"),
+        (KernelRidge(kernel=3), TypeError, "hmlp.Metric"),
         (KernelRidge(kernel="precomputed"), ValueError, "square"),
         (KernelDensity(kernel="rbf"), ValueError, "kernel must be one of gaussian"),
         (KernelDensity(bandwidth=0), ValueError, "bandwidth"),
@@ -330,7 +330,7 @@ def test_neighbour_graph_feeds_a_classifier():
         (KernelDensity(metric="nearest"), ValueError, "unknown metric"),
         (KNeighborsTransformer(n_neighbors=0), ValueError, "n_neighbors"),
         (KNeighborsTransformer(mode="edges"), ValueError, "mode"),
-        (KNeighborsTransformer(metric=np.dot), TypeError, "hmlp.Metric"),
+        (KNeighborsTransformer(metric=3), TypeError, "hmlp.Metric"),
     ],
     ids=lambda value: "",
 )

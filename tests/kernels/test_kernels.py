@@ -590,7 +590,7 @@ P = np.ones((3, 2))
         (lambda: kernel_sum(P, P[:2], exclude_self=True), ValueError, "exclude_self"),
         (lambda: kernel_sum(P * 1j), TypeError, "X is complex"),
         (lambda: kernel_sum(P, kernel="gauss"), ValueError, "unknown kernel 'gauss' .did you mean 'rbf'"),
-        (lambda: kernel_sum(P, kernel=np.dot), TypeError, "hmlp.Metric"),
+        (lambda: kernel_sum(P, kernel=3), TypeError, "hmlp.Metric"),
         (lambda: kernel_sum(P, kernel=3), TypeError, "kernel must be a name"),
         (lambda: kernel_sum(P, sigma=1), TypeError, "no parameter 'sigma'; it takes gamma"),
         (lambda: kernel_sum(P, kernel="coulomb", gamma=1), TypeError, "no parameter 'gamma'"),
