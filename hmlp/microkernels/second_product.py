@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from hmlp.jit.cpu import Isa
 from hmlp.jit.ir import F64, I64, Value, Variable
@@ -16,12 +17,15 @@ from hmlp.microkernels.lanes import Planes
 from hmlp.microkernels.lower import Scope, cost
 from hmlp.microkernels.math import exponentials
 from hmlp.microkernels.memory import Members, load_members, read, store_members
-from hmlp.microkernels.sweep import FLOAT32_RUN, Microkernel, Sweep, named, operand_inputs
+from hmlp.microkernels.sweep import CHAINS, Microkernel, Sweep, named, operand_inputs
 from hmlp.ops.graph import Graph
 from hmlp.ops.loops import Dependence
 
 State = Sequence[Planes]
 
+# Terms in a run, and runs that are then added in float32. Each costs at most 2.3e-8 of the sum's magnitudes.
+_RUN, _RUNS = 32, 9
+_UNROLL = 4
 _HEAVY = 30  # A step that costs more gains nothing from sharing loads.
 
 
@@ -57,7 +61,7 @@ class FoldVectors(Folding):
     p runs to `sink_extent`, and the states have room up to a whole sliver.
     """
 
-    most_rows = 8 * FLOAT32_RUN  # The values stay in L1, and few runs are added in float32.
+    most_rows = _RUN * _RUNS  # The values then stay in L1 too.
 
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(sweep)
@@ -106,29 +110,38 @@ class FoldVectors(Folding):
             for address, dtype in zip(place, self.dtypes, strict=True):
                 for line in range(0, lanes * dtype.itemsize, 64):
                     (address + line).prefetch()
-        with self.code.loop(0, sweep.rows, FLOAT32_RUN) as begin:
-            end = (begin + FLOAT32_RUN).intrinsic("smin", sweep.rows)
-            for subtotal, run in zip(subtotals, self._fold(steps, first, [zero] * self.group, begin, end), strict=True):
+
+        def add_run(begin: Value, count: Value | int, unroll: int) -> None:
+            runs = self._fold(steps, first, [zero] * self.group, begin, count, unroll)
+            self.code.line('fence syncscope("singlethread") seq_cst')  # Or LLVM keeps the subtotals twice.
+            for subtotal, run in zip(subtotals, runs, strict=True):
                 pairs = zip(load_members(subtotal, dtypes, lanes), run, strict=True)
                 store_members(subtotal, [tuple(map(Value.__add__, old, new)) for old, new in pairs], lanes)
+
+        whole = sweep.rows - sweep.rows % _RUN
+        with self.code.loop(0, whole, _RUN) as begin:
+            add_run(begin, _RUN, _UNROLL if cost(self.kernel.ending.reduce) <= 2 else 1)
+        with self.code.when(whole < sweep.rows):
+            add_run(whole, sweep.rows - whole, 1)
         for subtotal, place in zip(subtotals, places, strict=True):
             self._write(place, self._end_run(self._kept(place), load_members(subtotal, dtypes, lanes)))
 
     def _fold(
-        self, steps: Sequence[Scope], first: Value, start: Sequence[State], begin: Value, end: Value
+        self, steps: Sequence[Scope], first: Value, start: Sequence[State], begin: Value, count: Any, unroll: int = 1
     ) -> list[State]:
-        """The micro-kernel, over the sweep's rows from `begin` to `end`."""
+        """The micro-kernel, over `count` of the sweep's rows from `begin`. That is a multiple of `unroll`."""
         sweep, states = self.sweep, list(map(Members, start))
         slivers = [(array.address + first // self.group * array.lane_stride, dtype) for array, dtype in self.weights]
-        with self.code.loop(begin, end) as n:
-            row = sweep.first_row + n
-            values = load_members(self.values + n * self.pitch, self.kernel.finish.dtypes, self.kernel.lanes)
-            inputs = named("x", values) | {"j": (row,), "exists": (sweep.exists(row),)}
-            for offset, (step, state) in enumerate(zip(steps, states, strict=True)):
-                place = row * self.group + offset
-                weights = [read(sliver + place * dtype.itemsize, dtype, 1) for sliver, dtype in slivers]
-                new = step.given(inputs | operand_inputs("b", weights) | named("c", state.get())).results
-                state.set(chosen(sweep.exists(row), new, state.get()) if self.kernel.is_banded else new)
+        with self.code.loop(0, count, unroll) as turn:
+            for n in (begin + turn + offset for offset in range(unroll)):
+                row = sweep.first_row + n
+                values = load_members(self.values + n * self.pitch, self.kernel.finish.dtypes, self.kernel.lanes)
+                inputs = named("x", values) | {"j": (row,), "exists": (sweep.exists(row),)}
+                for offset, (step, state) in enumerate(zip(steps, states, strict=True)):
+                    place = row * self.group + offset
+                    weights = [read(sliver + place * dtype.itemsize, dtype, 1) for sliver, dtype in slivers]
+                    new = step.given(inputs | operand_inputs("b", weights) | named("c", state.get())).results
+                    state.set(chosen(sweep.exists(row), new, state.get()) if self.kernel.is_banded else new)
         return [state.get() for state in states]
 
 
@@ -158,14 +171,21 @@ class SoftmaxVectors(FoldVectors):
         code, rows, lanes, peak = self.code, self.sweep.rows, self.kernel.lanes, self.peak.get()
         self.shrinkage = exponentials.bounded_exp(self.earlier_peak.cast(F64) - peak.cast(F64))
         total = Variable(self.sum_at.load(F64, lanes) * self.shrinkage)
-        with code.loop(0, rows, FLOAT32_RUN) as begin:
+
+        def exponentiated(n: Value) -> Value:
+            place = self.values + n * self.pitch
+            place.store(weight := exponentials.bounded_exp(place.load(self.score, lanes) - peak))
+            return weight
+
+        together = max(1, min(_UNROLL, CHAINS * self.kernel.vector // lanes))
+        whole = rows - rows % _RUN
+        with code.loop(0, whole, _RUN) as begin:
             run = Variable(code.constant(0, self.score, lanes))
-            with code.loop(begin, (begin + FLOAT32_RUN).intrinsic("smin", rows)) as n:
-                place = self.values + n * self.pitch
-                weight = exponentials.bounded_exp(place.load(self.score, lanes) - peak)
-                place.store(weight)
-                run.set(run.get() + weight)
+            with code.loop(0, _RUN, together) as n:
+                run.set(sum([exponentiated(begin + n + turn) for turn in code.interleaved(together)], run.get()))
             total.set(total.get() + run.get().cast(F64))
+        with code.loop(whole, rows) as n:
+            total.set(total.get() + exponentiated(n).cast(F64))
         self.write_lanes(self.peak_at, self.score, (peak,))
         self.write_lanes(self.sum_at, F64, (total.get(),))
         super().close()

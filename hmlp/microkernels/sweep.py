@@ -17,7 +17,7 @@ from hmlp.ops.graph import Graph, operand_name
 from hmlp.ops.rewrite import guarded
 
 _WORTH_INTERLEAVING = range(16, 120)  # Costs of a row: a long chain, yet quick to compile many times.
-_CHAINS = 8  # Vectors in flight: enough to hide the latency of exp.
+CHAINS = 8  # Vectors in flight: enough to hide the latency of exp.
 
 # Terms that are added in float32 before their sum moves to float64. The error of such a sum stays under
 # 1e-6 of its magnitudes even when all the terms are equal.
@@ -172,7 +172,7 @@ class Sweep:
         code, kernel, together = self.code, self.kernel, 1
         row_cost = cost(kernel.finish) + (cost(kernel.ending.reduce) if kernel.ending.reduce else 0)
         if self.window_rows > kernel.rows and row_cost in _WORTH_INTERLEAVING:
-            together = max(1, min(4, _CHAINS * kernel.vector // kernel.lanes))
+            together = max(1, min(4, CHAINS * kernel.vector // kernel.lanes))
         done = code.constant(0, I64)
         for count in sorted({together, 1}, reverse=True):
             end = rows - rows % count

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from hmlp.gate.arrays import Array
 from hmlp.jit.cpu import host
@@ -165,17 +166,61 @@ class Weigh(Sink):
         return _folding(self._epilogue, False, fold)._replace(weights=tuple(w.dtype for w in self.weights), group=group)
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
+        return self._opened(problem, ending, self._states(problem, ending, lanes, parts))
+
+    def _states(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> list[_RowStates]:
         fold, (m, r) = problem.algebra.reduce, self.out[0].shape
         assert fold is not None and fold.identity is not None
-        shape = (parts, r + -r % ending.group, m + lanes + -m % lanes)
-        states = [
-            np.full(shape, x, dtype).swapaxes(1, 2) for x, dtype in zip(fold.identity, ending.dtypes, strict=True)
-        ]
-        slivers = [prepack(weights.T, ending.group) for weights in self.weights]
+        shape, in_slivers = (parts, m, r + -r % ending.group), parts == 1 and not isinstance(problem.domain, Ranges)
+        starts = map(np.array, fold.identity, ending.dtypes)
+        return [_RowStates(start, shape, lanes, in_slivers) for start in starts]
+
+    def _opened(self, problem: Problem, ending: Ending, states: list[_RowStates]) -> Opened:
+        fold, slivers = problem.algebra.reduce, [prepack(weights.T, ending.group) for weights in self.weights]
+        assert fold is not None
+
+        def close() -> Problem | None:
+            for piece in zip(*map(_RowStates.pieces, states, self.out), strict=True):
+                out, parts = zip(*piece, strict=True)
+                rest = merge_into(out, parts, total_of(fold), is_sum=fold.known == "add")
+            return rest  # With several parts there is one piece.
+
         flat = [each.reshape(len(each), math.prod(each.shape[1:])) for each in slivers]
-        rows = [state[:, :m, :r].transpose(1, 2, 0) for state in states]
-        close = lambda: merge_into(self.out, rows, total_of(fold), is_sum=fold.known == "add")
-        return Opened([*states, *flat], close, extent=r)
+        return Opened([*(state.view for state in states), *flat], close, extent=self.repeats)
+
+
+class _RowStates:
+    """A state for each (part, i, p), with room for whole vectors along i.
+
+    `in_slivers` puts all the p of one sliver of lanes together, so that a sweep reads one run of memory. Every
+    sweep must then begin at a multiple of `lanes`.
+    """
+
+    def __init__(self, start: np.ndarray, shape: tuple[int, int, int], lanes: int, in_slivers: bool) -> None:
+        parts, m, columns = shape
+        count, size = m // lanes + 1, start.itemsize
+        if in_slivers:
+            self.memory = np.full((parts, count, columns, lanes), start)
+            self.view = as_strided(self.memory, shape, (0, columns * size, lanes * size))
+        else:
+            self.memory = np.full((parts, 1, columns, (count + 1) * lanes), start)
+            self.view = self.memory[:, 0].swapaxes(1, 2)
+
+    def pieces(self, out: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Views that cover an (m, r) array, each with its states. Those have the parts as a last axis."""
+        (m, r), states = out.shape, self.memory.transpose(1, 3, 2, 0)
+        lanes = states.shape[1]
+        whole, rest = divmod(m, lanes)
+        if whole:
+            yield out[: whole * lanes].reshape(whole, lanes, r), states[:whole, :, :r]
+        yield out[whole * lanes :], states[whole, :rest, :r]
+
+    def scale(self, factors: np.ndarray) -> None:
+        """By one for each (part, i)."""
+        parts, count, _, lanes = self.memory.shape
+        padded = np.ones((parts, count * lanes))
+        padded[:, : factors.shape[1]] = factors
+        self.memory *= padded.reshape(parts, count, 1, lanes)
 
 
 class Softmax(Weigh):
@@ -192,18 +237,18 @@ class Softmax(Weigh):
         self.peaks, self.sums = peaks, sums
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
-        opened, (m, r) = super().open(problem, ending, lanes, parts), self.out[0].shape
-        score, shape = problem.algebra.finish.graph.dtypes[0], (*opened.arrays[0].shape[:2], 1)
-        peaks, sums = np.full(shape, np.finfo(score).min, score), np.zeros(shape)
+        states, m = self._states(problem, ending, lanes, parts), len(self.out[0])
+        opened, score = self._opened(problem, ending, states), problem.algebra.finish.graph.dtypes[0]
+        peaks, sums = np.full((parts, m + lanes, 1), np.finfo(score).min, score), np.zeros((parts, m + lanes, 1))
 
         def close() -> None:
+            assert opened.close is not None
             with np.errstate(all="ignore"):
                 self.peaks[...], self.sums[...], shares = softmax_shares(peaks[:, :m], sums[:, :m])
-                totals = opened.arrays[0][:, :m, :r]
-                totals *= shares
-                merge_into(self.out, [totals.transpose(1, 2, 0)], None, is_sum=True)
+                states[0].scale(shares[..., 0])
+            opened.close()
 
-        return Opened([*opened.arrays, peaks, sums], close, extent=r)
+        return opened._replace(arrays=[*opened.arrays, peaks, sums], close=close)
 
 
 def softmax_shares(peaks: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,13 +112,20 @@ def fold_states(program: Program, name: str, first_j: int | None = None) -> Sequ
 
     With `first_j`, the columns are a part of Y that starts there, and sums are kept as wide as the engine's totals.
     """
-    members, own_j = program.members, program.r.symbol(program.own_j, "int64")
+    members = program.members
+    if name != "sum":
+        _require_real(name, *members)
+    elif any(map(operator.is_not, quicker := [_by_reciprocals(program, member) for member in members], members)):
+        states = _states_of(program, quicker, name, first_j)
+        if all(np.isfinite(total).all() for (total,) in states):
+            return states
+    return _states_of(program, members, name, first_j)
+
+
+def _states_of(program: Program, members: Sequence[Any], name: str, first_j: int | None) -> Sequence[State]:
+    own_j = program.r.symbol(program.own_j, "int64")
     if first_j is not None:
         own_j = own_j + program.r.symbol(program.r.param("first_j", first_j, INT64), "int64")
-    if name == "sum":
-        members = [_by_reciprocals(program, member) for member in members]
-    else:
-        _require_real(name, *members)
     monoids = [MONOIDS[name](dtype_of(member)) for member in members]
 
     def kept(monoid: Monoid, dtype: np.dtype) -> np.dtype:
