@@ -94,6 +94,8 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         access = table.PREPACKED
     elif converters[0] is None and work.problems == 1 and not lane.operand.picks:
         access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
+    is_read_once = is_large and reading == "slivers" and lane.width <= 2 * tile.lanes < row.width
+    row_reading = _row_reading(row.operand) if is_read_once and not converters[1] and work.problems == 1 else "slivers"
 
     unit = blocks.vector_lanes(cpu.isa, usual_step, lane.dtype)
     kernel = Microkernel(
@@ -112,6 +114,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         is_restricted=problem.is_restricted,
         is_banded=problem.domain.band != ALL_PAIRS,
         reading=reading,
+        row_reading=row_reading,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
     return Code(kernel, fast_kernel, converters, access, costs, requested)
@@ -174,3 +177,11 @@ def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool
     if along == size >= 4 and is_large and rows <= tile.rows and tile.lanes in (4, 8, 16, 32, 64):
         return table.TRANSPOSED, "transposed"
     return table.PACK, "slivers"
+
+
+def _row_reading(operand: Operand) -> str:
+    """For a row operand that is used so little that packing it would take a third of the time."""
+    source = operand.arrays[0]
+    if source.strides[-1] != source.itemsize or source.shape[-1] * source.itemsize < 64:
+        return "slivers"
+    return "picked" if operand.picks else "lines"

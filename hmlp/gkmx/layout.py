@@ -87,6 +87,7 @@ def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
         ),
         lanes_along_j=kernel.ending.lanes_along_j,
         lane_access=code.lane_access,
+        packs_rows=kernel.row_reading == "slivers",
         streams=kernel.reading == "runs" and not kernel.is_restricted,
         tile_pitch=kernel.pitch,
         row_block=plan.blocks.rows,

@@ -180,7 +180,7 @@ def _step(job: Any, worker: Any) -> int:
     packed = lanes if job.lane_access == table.PACK else lanes % nr if job.lane_access == table.IN_PLACE else 0
     if _is_new(worker.packed_lanes, lane * passes + pc) and depth * packed:
         _pack(job, worker, job.lane_side, worker.packed_lanes, lane + lanes - packed, packed)
-    if _is_new(worker.packed_rows, row * passes + pc) and depth:
+    if _is_new(worker.packed_rows, row * passes + pc) and depth * job.packs_rows:
         _pack(job, worker, job.row_side, worker.packed_rows, row, rows)
     tiles = worker.scratch + job.tiles_at + (ic * mc * _blocks(nc, nr) * job.tile_pitch if passes > 1 else 0)
     _sweep_block(job, worker, lane, lanes, row, rows, tiles)
@@ -203,6 +203,7 @@ def _work(job_address: int, number: int) -> None:
     worker = worker_at(job_address + job.workers_at + number * job.worker_bytes)
     worker.scratch = job.scratch + number * job.scratch_bytes
     worker.frame.views, worker.frame.buffer = raw.address_of(worker) + WORKER_BYTES, worker.scratch + job.buffer_at
+    worker.frame.row_view = raw.address_of(_view(worker, job.row_side.first_view))
     while not job.shared.stop:
         if worker.steps.begin < worker.steps.end:
             spent += _step(job, worker)

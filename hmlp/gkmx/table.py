@@ -38,6 +38,7 @@ class Job(Structure):
     row_side: Side
     lanes_along_j: int
     lane_access: int
+    packs_rows: int
     streams: int  # Whether one sweep may take many slivers.
     tile_pitch: int  # Bytes in one row of a tile.
     row_block: int  # MC

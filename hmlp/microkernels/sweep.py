@@ -58,6 +58,8 @@ class Microkernel(NamedTuple):
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
+    # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines.
+    row_reading: str
 
     @property
     def is_foldless(self) -> bool:

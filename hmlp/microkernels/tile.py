@@ -18,7 +18,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hmlp.jit.ir import I64, Function, Value, Variable
+from hmlp.jit.records import Fields
 from hmlp.jit.transpose import joined, transposed
+from hmlp.microkernels.frame import View
 from hmlp.microkernels.lanes import Planes, plane_dtypes, unbundled
 from hmlp.microkernels.lower import Scope, cast
 from hmlp.microkernels.memory import Members, copy_element, load_members, read, store_members
@@ -74,15 +76,15 @@ class _TileLoop:
         sweep, kernel = self.sweep, self.kernel
         first, rows = sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", kernel.rows)
         waiting = self.tiles + offset * self.pitch
-        row_sliver = self.row_slivers + offset * (sweep.depth * kernel.row_dtype.itemsize)
+        row_reader = _RowReader(sweep, self.row_slivers, offset, rows)
         following = waiting + kernel.rows * sweep.pitch
         self._prefetch(first, following)
         ahead = None if self.pace is None else (following, self.pace)
-        tile = _fold(sweep, self.step, self._load(first, rows, waiting), self.lane_sliver, row_sliver, ahead)
+        tile = _fold(sweep, self.step, self._load(first, rows, waiting), self.lane_sliver, row_reader, ahead)
         with self.code.when(self.epilogue.needs(tile, first, self.is_last & rows.eq(kernel.rows))):
             self._hand_on(tile, first, rows, waiting, is_sweeps_last=(offset + rows).eq(sweep.rows))
         if kernel.reading == "runs":
-            self._stream(row_sliver, waiting)
+            self._stream(row_reader, waiting)
 
     def _prefetch(self, first: Value, following: Value) -> None:
         with self.code.when(self.waits if self.pace is None else self.waits & self.pace.eq(0)):
@@ -118,14 +120,14 @@ class _TileLoop:
         with self.code.when(is_due):
             self.epilogue.consume(first - filled, filled + rows)
 
-    def _stream(self, row_sliver: Value, waiting: Value) -> None:
+    def _stream(self, row_reader: _RowReader, waiting: Value) -> None:
         """A middle pass over the following slivers. Where passes are a few p deep, a call each would dominate."""
         sweep, kernel, gap = self.sweep, self.kernel, self.sweep.frame.tiles_gap
         with self.code.loop(1, sweep.frame.more_slivers + 1) as sliver:
             rows = [waiting + (sliver * gap + n * sweep.pitch) for n in range(kernel.rows)]
             tile = [load_members(row, kernel.step.dtypes, kernel.lanes) for row in rows]
             lanes = self.lane_sliver + sliver * (kernel.lanes * kernel.lane_dtype.itemsize)
-            for row, state in zip(rows, _fold(sweep, self.step, tile, lanes, row_sliver), strict=True):
+            for row, state in zip(rows, _fold(sweep, self.step, tile, lanes, row_reader), strict=True):
                 store_members(row, state, kernel.lanes)
 
 
@@ -134,7 +136,7 @@ def _fold(
     step: Scope,
     tile: Tile,
     lane_sliver: Value,
-    row_sliver: Value,
+    row_reader: _RowReader,
     ahead: tuple[Value, Value] | None = None,
 ) -> Tile:
     """Loop 1 of 6, over p: the micro-kernel. It prefetches from `ahead`: an address, and the bytes for each p."""
@@ -145,10 +147,11 @@ def _fold(
         with sweep.code.loop(done, end, count) as first:
             if ahead and count == reader.unroll:
                 (ahead[0] + first * ahead[1]).prefetch()
+            if count == reader.unroll:
+                row_reader.prefetch(first)
             for offset, vector in enumerate(reader.read(first, count)):
                 p = first + offset
-                scalars = row_sliver + p * (sweep.kernel.rows * sweep.kernel.row_dtype.itemsize)
-                registers.advance(step.given({"p": (sweep.first_p + p,)}), vector, scalars)
+                registers.advance(step.given({"p": (sweep.first_p + p,)}), vector, row_reader.read(p))
         done = end
     return registers.tile()
 
@@ -165,14 +168,13 @@ class _Registers:
         self.pieces = [range(first, first + kernel.vector) for first in range(0, kernel.lanes, kernel.vector)]
         self.rows = [[Members([_cut(member, piece) for member in row]) for piece in self.pieces] for row in tile]
 
-    def advance(self, step: Scope, vector: Planes, scalars: Value) -> None:
-        """One step for the whole tile, from the lane operand's `vector` and the row operand's at `scalars`."""
-        kernel, plane_size = self.kernel, plane_dtypes(self.kernel.row_dtype)[0].itemsize
+    def advance(self, step: Scope, vector: Planes, scalars: Iterator[Planes]) -> None:
+        """One step for the whole tile, from the lane operand's `vector` and the row operand's `scalars`."""
+        kernel = self.kernel
         lane_name, row_name = ("b", "a") if kernel.ending.lanes_along_j else ("a", "b")
         pieces = [unbundled(_cut(vector, piece), kernel.lane_dtype) for piece in self.pieces]
         columns = [step.given(operand_inputs(lane_name, members)) for members in pieces]
-        for n, row in enumerate(self.rows):
-            (scalar,) = load_members(scalars + n * plane_size, [kernel.row_dtype], 1, kernel.rows)
+        for row, scalar in zip(self.rows, scalars, strict=True):
             inputs = operand_inputs(row_name, unbundled(scalar, kernel.row_dtype))
             for column, state in zip(columns, row, strict=True):
                 state.set(column.given(inputs | named("v", state.get())).results)
@@ -216,6 +218,33 @@ class _LaneReader:
         for lane, run in enumerate(self.runs):
             copy_element(gathered + lane * dtype.itemsize, run + offset, dtype.itemsize)
         return [gathered.load(dtype, len(self.runs))]
+
+
+class _RowReader:
+    """Reads the row operand's elements for the tile of `rows` live rows that lies `offset` into the sweep."""
+
+    def __init__(self, sweep: Sweep, slivers: Value, offset: Value, rows: Value) -> None:
+        self.kernel = kernel = sweep.kernel
+        self.size, self.runs = kernel.row_dtype.itemsize, list[Value]()
+        self.sliver = slivers + offset * (sweep.depth * self.size)
+        if kernel.row_reading != "slivers":
+            view = Fields(View, sweep.frame.row_view)
+            lines = [sweep.first_row + offset + (rows - 1).intrinsic("smin", n) for n in range(kernel.rows)]
+            if kernel.row_reading == "picked":
+                lines = [(view.picks + line * I64.itemsize).load(I64) for line in lines]
+            self.runs = [view.address + (line * view.across + sweep.first_p * self.size) for line in lines]
+            # Two tiles on. Picked lines are taken to go on as these begin.
+            self.ahead = (lines[min(1, kernel.rows - 1)] - lines[0]) * view.across * (2 * kernel.rows)
+
+    def prefetch(self, p: Value) -> None:
+        for run in self.runs:
+            (run + (self.ahead + p * self.size)).prefetch()
+
+    def read(self, p: Value) -> Iterator[Planes]:
+        dtype, rows = self.kernel.row_dtype, self.kernel.rows
+        for n in range(rows):
+            packed = self.sliver + (p * (rows * self.size) + n * plane_dtypes(dtype)[0].itemsize)
+            yield load_members(self.runs[n] + p * self.size if self.runs else packed, [dtype], 1, rows)[0]
 
 
 def _load_start(sweep: Sweep, tile: Value, first: Value, rows: Value) -> None:

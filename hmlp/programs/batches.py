@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,18 @@ def _places(sizes: np.ndarray) -> np.ndarray:
     return np.arange(sizes.sum()) - _starts(sizes).repeat(sizes)
 
 
+class _Sets(list[np.ndarray]):
+    """A checked list of 2-D arrays. There may be thousands, so only one array of each form goes through the gate."""
+
+    def __init__(self, given: list[Any], name: str) -> None:
+        is_plain = set(map(type, given)) == {np.ndarray}
+        super().__init__(given if is_plain else [as_points(x, f"{name}[{n}]") for n, x in enumerate(given)])
+        # Each dtype, with a point's shape and strides, and the last member that has them.
+        self.forms = {(x.dtype, x.shape[1:], x.strides[1:]): n for n, x in enumerate(self)}
+        for n in self.forms.values():
+            as_points(self[n], f"{name}[{n}]")
+
+
 class Side:
     """The points of X or of Y, numbered as lines, set after set.
 
@@ -58,26 +71,26 @@ class Side:
     def __init__(self, given: Any, name: str, distinct: bool = False) -> None:
         self.is_ragged = is_ragged(given)
         if self.is_ragged:
-            self._arrays = [as_points(member, f"{name}[{n}]") for n, member in enumerate(given)]
+            self._arrays = given if isinstance(given, _Sets) else _Sets(given, name)
             self.shape = self.stored_shape = (len(given),)
-            self.sizes = np.array([len(array) for array in self._arrays], np.int64)
+            self.sizes = np.fromiter(map(len, self._arrays), np.int64)
         else:
             stack = as_array(given, name)
             stack = stack if stack.ndim > 2 else as_points(stack, name)
             self.shape = stack.shape[:-2]
             stack = stack[tuple([slice(None if stride or distinct else 1) for stride in stack.strides[:-2]])]
             self.stored_shape, count = stack.shape[:-2], math.prod(stack.shape[:-2])
-            self._arrays = [stack.reshape(count * stack.shape[-2], stack.shape[-1])]
+            self._arrays = _Sets([stack.reshape(count * stack.shape[-2], stack.shape[-1])], name)
             self.sizes, self.size = np.full(count, stack.shape[-2], np.int64), stack.shape[-2]
         self.starts, self.lines = _starts(self.sizes), int(self.sizes.sum())
         self.width = self._arrays[0].shape[1] if self._arrays else 0
-        for n, array in enumerate(self._arrays):
-            if array.shape[1] != self.width:
+        for (_, (width,), _), n in self._arrays.forms.items():
+            if width != self.width:
                 raise ValueError(
                     f"the members of {name} must have one number of coordinates, "
-                    f"but {name}[0] has {self.width} and {name}[{n}] has {array.shape[1]}"
+                    f"but {name}[0] has {self.width} and {name}[{n}] has {width}"
                 )
-        self.dtype = native(np.result_type(*{array.dtype for array in self._arrays} or [float]))
+        self.dtype = native(np.result_type(*[dtype for dtype, _, _ in self._arrays.forms] or [float]))
 
     @cached_property
     def flat(self) -> np.ndarray:
@@ -86,19 +99,20 @@ class Side:
             return self._arrays[0]
         return np.concatenate([np.empty((0, self.width), self.dtype), *self._arrays])
 
+    @cached_property
     def source(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The same for the packer: an array, and the picks of its lines if it needs any.
 
         A list's arrays are left where they lie. The picks are then distances in bytes from the first point.
         """
-        arrays = [array for array in self._arrays if len(array)]
-        layouts = {(array.dtype, array.strides[1]) for array in arrays}
-        if len(arrays) < 2 or len(layouts) > 1 or native(arrays[0].dtype) != self.dtype:
+        arrays, sizes = list(compress(self._arrays, self.sizes.tolist())), self.sizes[self.sizes > 0]
+        if len(arrays) < 2 or len(self._arrays.forms) > 1:
             return self.flat, None
-        places = np.array([(data_address(array), array.strides[0], len(array)) for array in arrays], np.int64)
-        addresses, strides, sizes = places.T
-        picks = (addresses - addresses[0] - _starts(sizes) * strides).repeat(sizes)
-        picks += np.arange(self.lines) * strides.repeat(sizes)
+        addresses = np.fromiter(map(data_address, arrays), np.int64)
+        strides = np.array([array.strides[0] for array in arrays], np.int64)
+        picks = strides.repeat(sizes)  # The step to each point from the one before, which is then summed up.
+        picks[_starts(sizes)] = addresses - np.append(addresses[0], (addresses + (sizes - 1) * strides)[:-1])
+        np.cumsum(picks, out=picks)
         first = arrays[0]
         return np.lib.stride_tricks.as_strided(first, (1, self.width), (1, first.strides[1]), writeable=False), picks
 
@@ -232,9 +246,10 @@ def alike(X: Any, Y: Any) -> list[Batch]:
     """The arguments as one batch, or as several where the members of a list differ in dtype or in width."""
     X, Y = _gated(X, "X"), None if Y is None else _gated(Y, "Y")
     sides = [side for side in (X, Y) if side is not None]
-    types = [[(x.dtype.type, x.shape[1]) for x in side] for side in sides if isinstance(side, list)]
+    lists = [side for side in sides if isinstance(side, _Sets)]
     groups: dict[Any, list[int]] = {}
-    if any(len(set(each)) > 1 for each in types):
+    if any(len({(dtype.type, shape) for dtype, shape, _ in each.forms}) > 1 for each in lists):
+        types = [[(x.dtype.type, x.shape[1]) for x in each] for each in lists]
         shapes = [(len(side),) if isinstance(side, list) else side.shape[:-2] for side in sides]
         _list_shape(shapes[0], shapes[-1])
         for number, key in enumerate(zip(*types, strict=True)):
@@ -252,5 +267,5 @@ def alike(X: Any, Y: Any) -> list[Batch]:
 def _gated(given: Any, name: str) -> Any:
     """An array, or a list of 2-D arrays."""
     if is_ragged(given):
-        return [as_points(member, f"{name}[{n}]") for n, member in enumerate(given)]
+        return _Sets(given, name)
     return as_array(given, name)

@@ -136,7 +136,7 @@ def _rows_read(program: Program, node: int, at: int, length: int) -> tuple[np.nd
         return None
     value = program.r.values[slot]
     if isinstance(value, Point):
-        array, picks = (batch.x if value.side == "row" else batch.y).source()
+        array, picks = (batch.x if value.side == "row" else batch.y).source
         if value.side == "row" and batch.shares_x:
             picks = batch.lines_of_rows() if picks is None else picks[batch.lines_of_rows()]
     elif args[1] in (program.i, program.j):
