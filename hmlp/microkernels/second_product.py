@@ -26,6 +26,7 @@ State = Sequence[Planes]
 # Terms in a run, and runs that are then added in float32. Each costs at most 2.3e-8 of the sum's magnitudes.
 _RUN, _RUNS = 32, 9
 _UNROLL = 4
+_LIGHT = 2  # A step that costs no more is quick to compile many times.
 _HEAVY = 30  # A step that costs more gains nothing from sharing loads.
 
 
@@ -43,6 +44,11 @@ def group_for(step: Graph, columns: int, isa: Isa) -> int:
     vectors = isa.registers // 2 - 1 - values - max(temporaries, 0)  # A vector takes two registers.
     most = max(1, min(12, vectors // (len(step.results) + held)))
     return -(-columns // -(-columns // most))
+
+
+def tail_for(step: Graph, columns: int, group: int) -> int:
+    """The size of a last group that is worth code of its own, or 0 if it is padded to a whole one."""
+    return columns % group if cost(step) <= _LIGHT and -columns % group > columns / 40 else 0
 
 
 def _run_bytes(kernel: Microkernel) -> int:
@@ -84,15 +90,22 @@ class FoldVectors(Folding):
         sweep, code, extent = self.sweep, self.code, self.sweep.shared.sink_extent
         index = code.vector(range(self.kernel.lanes), I64) + sweep.first_lane
         lanes = self.scope.given({"i": (index,), "block": (sweep.frame.block,)}, consecutive="i")
-        with code.loop(0, extent, self.group) as first:
-            steps = [lanes.given({"p": ((first + n).intrinsic("smin", extent - 1),)}) for n in range(self.group)]
-            places = [[array.at(sweep.first_lane, first + n) for array in self.arrays] for n in range(self.group)]
-            if self.total is None:
-                states = self._fold(steps, first, list(map(self._kept, places)), code.constant(0, I64), sweep.rows)
-                for place, state in zip(places, states, strict=True):
-                    self._write(place, state)
-            else:
-                self._add_in_runs(steps, first, places)
+        tail = self.kernel.ending.tail
+        with code.loop(0, extent - tail, self.group) as first:
+            self._take(lanes, first, self.group)
+        if tail:
+            self._take(lanes, extent - tail, tail)
+
+    def _take(self, lanes: Scope, first: Value, count: int) -> None:
+        """Folds the sweep's values into the states of `count` values of p. Those past the last repeat it."""
+        sweep, last = self.sweep, self.sweep.shared.sink_extent - 1
+        steps = [lanes.given({"p": ((first + n).intrinsic("smin", last),)}) for n in range(count)]
+        places = [[array.at(sweep.first_lane, first + n) for array in self.arrays] for n in range(count)]
+        if self.total is not None:
+            return self._add_in_runs(steps, first, places)
+        states = self._fold(steps, first, list(map(self._kept, places)), self.code.constant(0, I64), sweep.rows)
+        for place, state in zip(places, states, strict=True):
+            self._write(place, state)
 
     def _kept(self, place: Sequence[Value]) -> State:
         return self._read(place)
@@ -101,10 +114,8 @@ class FoldVectors(Folding):
         """Widening every run's sums would take a fifth of the time, so they are first added as they are."""
         sweep, lanes, zero = self.sweep, self.kernel.lanes, self._begin_run(())
         assert self.kernel.ending.reduce is not None
-        dtypes, subtotals = (
-            self.kernel.ending.reduce.dtypes,
-            [self.subtotals + n * _run_bytes(self.kernel) for n in range(self.group)],
-        )
+        dtypes = self.kernel.ending.reduce.dtypes
+        subtotals = [self.subtotals + n * _run_bytes(self.kernel) for n in range(len(steps))]
         for subtotal, place in zip(subtotals, places, strict=True):
             store_members(subtotal, zero, lanes)
             for address, dtype in zip(place, self.dtypes, strict=True):
@@ -112,7 +123,7 @@ class FoldVectors(Folding):
                     (address + line).prefetch()
 
         def add_run(begin: Value, count: Value | int, unroll: int) -> None:
-            runs = self._fold(steps, first, [zero] * self.group, begin, count, unroll)
+            runs = self._fold(steps, first, [zero] * len(steps), begin, count, unroll)
             self.code.line('fence syncscope("singlethread") seq_cst')  # Or LLVM keeps the subtotals twice.
             for subtotal, run in zip(subtotals, runs, strict=True):
                 pairs = zip(load_members(subtotal, dtypes, lanes), run, strict=True)
@@ -120,7 +131,7 @@ class FoldVectors(Folding):
 
         whole = sweep.rows - sweep.rows % _RUN
         with self.code.loop(0, whole, _RUN) as begin:
-            add_run(begin, _RUN, _UNROLL if cost(self.kernel.ending.reduce) <= 2 else 1)
+            add_run(begin, _RUN, _UNROLL if cost(self.kernel.ending.reduce) <= _LIGHT else 1)
         with self.code.when(whole < sweep.rows):
             add_run(whole, sweep.rows - whole, 1)
         for subtotal, place in zip(subtotals, places, strict=True):

@@ -36,6 +36,7 @@ class Ending(NamedTuple):
     # For a second product: the dtypes of its packed weights, and how many of their columns a sliver has.
     weights: tuple[np.dtype, ...] = ()
     group: int = 0
+    tail: int = 0  # The columns of a last sliver that is not whole, if it has code of its own.
 
 
 class Microkernel(NamedTuple):

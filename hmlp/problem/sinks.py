@@ -163,7 +163,8 @@ class Weigh(Sink):
         fold = problem.algebra.reduce
         assert fold is not None and fold.known != "logaddexp"
         group = second_product.group_for(fold.step.graph, self.repeats, host().isa)
-        return _folding(self._epilogue, False, fold)._replace(weights=tuple(w.dtype for w in self.weights), group=group)
+        tail, dtypes = second_product.tail_for(fold.step.graph, self.repeats, group), [w.dtype for w in self.weights]
+        return _folding(self._epilogue, False, fold)._replace(weights=tuple(dtypes), group=group, tail=tail)
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         return self._opened(problem, ending, self._states(problem, ending, lanes, parts))
