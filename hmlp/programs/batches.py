@@ -90,7 +90,7 @@ class Side:
                     f"the members of {name} must have one number of coordinates, "
                     f"but {name}[0] has {self.width} and {name}[{n}] has {width}"
                 )
-        self.dtype = native(np.result_type(*[dtype for dtype, _, _ in self._arrays.forms] or [float]))
+        self.dtype = native(np.result_type(*[dtype for dtype, _, _ in self._arrays.forms] or [np.dtype(float)]))
 
     @cached_property
     def flat(self) -> np.ndarray:

@@ -47,7 +47,7 @@ def test_members_of_a_list_keep_their_own_dtypes_and_widths(other):
 
 def test_the_packer_reads_a_list_in_the_dtype_that_an_empty_member_gives_it():
     side = Side([X.astype("f4"), np.empty((0, 5)), Y.astype("f4")], "X")
-    assert side.source()[0].dtype == side.dtype == np.float64
+    assert side.source[0].dtype == side.dtype == np.float64
 
 
 def test_a_fold_over_a_shared_point_and_the_batch_scales_a_vector():
