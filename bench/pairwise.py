@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch  # Before any row runs: imported after Numba's threads have started, it can run four times slower.
 from scipy.spatial import distance
 
 import hmlp
@@ -36,8 +37,6 @@ def callable_kernel(d: int) -> Race:
 
 
 def attention(n: int = 6000, d: int = 64) -> Race:
-    import torch
-
     torch.set_num_threads(current().threads)
     Q, K, V = clouds(d, "float32", d, n)
     tensors = [torch.from_numpy(x)[None, None] for x in (Q, K, V)]
