@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from hmlp.gate.arrays import Array
 from hmlp.gate.overlap import coincide, detached
 from hmlp.gkmx import engine
 from hmlp.gkmx.progress import tracking
-from hmlp.ops.graph import Native, Op
+from hmlp.ops.graph import Algebra, Native, Op
+from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Problem
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def run(*problems: Problem) -> None:
     the same `algebra` object run side by side; they must then differ in their arrays and `first_batch` alone.
     """
     on_host = []
-    for problem in problems:
+    for problem in _without_masks(problems):
         captured = _captured(problem)
         problem = _unaliased(problem, captured)
         if not isinstance(problem.a.arrays[0], np.ndarray):
@@ -43,6 +44,17 @@ def run(*problems: Problem) -> None:
         engine.run(on_host)
 
 
+def _without_masks(problems: Sequence[Problem]) -> Iterator[Problem]:
+    """Those that shared their algebra still do."""
+    algebras: dict[int, Algebra] = {}
+    for problem in problems:
+        if problem.mask is None:
+            yield problem
+        else:
+            folded = folded_in(problem)
+            yield folded._replace(algebra=algebras.setdefault(id(problem.algebra), folded.algebra))
+
+
 def terms(problems: Sequence[Problem]) -> int:
     """Their size for the progress bar."""
     return sum([math.prod(problem.a.shape) * problem.b.shape[-2] for problem in problems])
@@ -50,7 +62,7 @@ def terms(problems: Sequence[Problem]) -> int:
 
 def explain(problem: Problem) -> Plan:
     """How `run` would solve the problem on the CPU."""
-    return engine.explain(problem)
+    return engine.explain(folded_in(problem))
 
 
 def unaliased(problem: Problem) -> Problem:
@@ -87,6 +99,7 @@ def _unaliased(problem: Problem, captured: tuple[Array, ...]) -> Problem:
         b=b._replace(arrays=safe(b.arrays), prepare=op(b.prepare)),
         start=safe(start),
         shortcut=stepping(shortcut),
+        mask=op(problem.mask),
     )
 
 
@@ -95,7 +108,7 @@ def _captured(problem: Problem) -> tuple[Array, ...]:
     algebra, a, b, _, _, shortcut = problem[:6]
     values = algebra.fold.step.values + algebra.finish.values
     op: Op | None
-    for op in (algebra.reduce and algebra.reduce.step, a.prepare, b.prepare, shortcut and shortcut.step):
+    for op in (algebra.reduce and algebra.reduce.step, a.prepare, b.prepare, shortcut and shortcut.step, problem.mask):
         if op:
             values += op.values
     return values and tuple([value for value in values if not isinstance(value, (np.generic, Native))])

@@ -16,6 +16,7 @@ from hmlp.microkernels.memory import computed_as
 from hmlp.ops import rewrite
 from hmlp.ops.compose import sum_of_products, weighted_sums
 from hmlp.ops.graph import Algebra, Op
+from hmlp.ops.masks import masked_fold
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store, Weigh
 
@@ -45,11 +46,13 @@ def launches(problem: Problem, limits: Limits, address: Callable[[Array], int]) 
 def _weighted(algebra: Algebra, sink: Weigh) -> Iterator[tuple[Algebra, Sequence[Array]]]:
     """For the sum of value * weight."""
     (all_weights,), (out,) = sink.weights, sink.out
-    assert algebra.reduce is sum_of_products(all_weights.dtype)
+    is_masked = len(algebra.finish.graph.results) == 2
+    assert is_masked or algebra.reduce is sum_of_products(all_weights.dtype)
     for first in range(0, out.shape[1], _SUMS):
         weights = all_weights[:, first : first + _SUMS]
         columns = [out[:, first + r, None] for r in range(weights.shape[1])]
-        yield algebra._replace(reduce=weighted_sums(weights)), columns
+        reduce = weighted_sums(weights)
+        yield algebra._replace(reduce=masked_fold(reduce, 1) if is_masked else reduce), columns
 
 
 # The template stores or reduces. For each sink that runs here: those algebras, and the arrays that they write.

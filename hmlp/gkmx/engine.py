@@ -50,7 +50,7 @@ def _arrays(problem: Problem) -> tuple[np.ndarray, ...]:
 
 def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
     """All that the table depends on."""
-    algebra, a, b, sink, _, shortcut, domain, first_batch = problem
+    algebra, a, b, sink, _, shortcut, domain, first_batch = problem[:8]
     return (
         algebra.fold.step.graph,
         algebra.finish.graph,

@@ -11,6 +11,8 @@ from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums, means, require_real, sums
 from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Op
 from hmlp.pairs.measure import users_measure
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_batch, point_sets, result_dtype
@@ -93,6 +95,7 @@ def kernel_sum(
     log_weights: Any = None,
     normalize: bool = False,
     exclude_self: bool = False,
+    mask: Any = None,
     **params: Any,
 ) -> Array:
     """The product of the kernel matrix with `weights`, without forming the matrix.
@@ -118,6 +121,8 @@ def kernel_sum(
         the points are; only a row whose kernel values are all truly 0 gives NaN.
     exclude_self : bool, default False
         Leaves out the term with j = i. Needs m = n.
+    mask : callable, optional
+        ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
     **params
         As for `kernel_matrix`.
 
@@ -138,7 +143,7 @@ def kernel_sum(
     array([7.])
     """
 
-    def of(X: Array, Y: Array, batch: Batch | None) -> Array:
+    def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
         rescaled = normalize or logs is not None
         described, dtype = describe(X, Y, kernel, params, factors, logs, rescaled=rescaled, batch=batch)
@@ -146,13 +151,15 @@ def kernel_sum(
             described = described.without_diagonal(0 if batch is None else batch.own_columns())
         several = factors is not None and factors.ndim == 2
         columns = factors if several or factors is None else factors[:, None]
-        totals = (means if normalize else sums)(described, columns, logs)
+        totals = (means if normalize else sums)(described.masked(mask), columns, logs)
         return rounded(totals if several else totals[:, 0], dtype)
 
-    return _for_each_row(of, X, Y, device=True)
+    return _for_each_row(of, X, Y, mask_op(mask), device=True)
 
 
-def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Choice = "rbf", **params: Any) -> Any:
+def kernel_logsumexp(
+    X: Any, Y: Any = None, log_weights: Any = None, kernel: Choice = "rbf", *, mask: Any = None, **params: Any
+) -> Any:
     """The logarithm of `kernel_sum`, which does not underflow however far the points are.
 
     Entry i of the result is the log of the sum over j of ``K(X[i], Y[j]) * exp(log_weights[j])``.
@@ -168,6 +175,8 @@ def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Cho
         Defaults to zeros. ``-inf`` leaves a point out.
     kernel : str, callable or Metric, default "rbf"
         As for `kernel_matrix`. Your own kernel gives its value, not its logarithm.
+    mask : callable, optional
+        As for `kernel_sum`.
     **params
         As for `kernel_matrix`.
 
@@ -184,20 +193,20 @@ def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Cho
     array([      0., -810000.])
     """
 
-    def of(X: Array, Y: Array, batch: Batch | None) -> Array:
+    def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
         described, dtype = describe(X, Y, kernel, params, logs, rescaled=True, batch=batch)
         require_real(dtype)
-        return rounded(log_sums(described, logs), dtype)
+        return rounded(log_sums(described.masked(mask), logs), dtype)
 
-    return _for_each_row(of, X, Y, device=False)
+    return _for_each_row(of, X, Y, mask_op(mask), device=False)
 
 
-def _for_each_row(compute: Callable[[Array, Array, Batch | None], Array], X: Any, Y: Any, *, device: bool) -> Any:
-    """The result of `compute`, which gets two checked point sets, or a batch and its flat points."""
+def _for_each_row(compute: Callable[..., Array], X: Any, Y: Any, mask: Op | None, *, device: bool) -> Any:
+    """The result of `compute`, which gets two checked point sets, or a batch's flat points, and its mask."""
     if not is_batch(X, Y):
-        return compute(*point_sets(X, Y, device=device), None)
+        return compute(*point_sets(X, Y, device=device), None, mask)
     with point_batch(X, Y, distinct=True) as batch:
         if batch.is_ragged and not batch.count:
             return []
-        return batch.by_rows(compute(batch.x.flat, batch.y.flat, batch))
+        return batch.by_rows(compute(batch.x.flat, batch.y.flat, batch, mask and batch.bound(mask)))

@@ -13,7 +13,7 @@ from hmlp.gate.outputs import allocate
 from hmlp.microkernels.lower import cost
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.ops.compose import followed, sum_of_products
-from hmlp.ops.graph import Algebra
+from hmlp.ops.graph import Algebra, Op
 from hmlp.ops.rewrite import transposed, with_bounded_exp
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Problem, Sink
@@ -69,8 +69,13 @@ class Kernel(NamedTuple):
             return term and (lambda t, i, j: term(t, j, i))
 
         parts = mirrored(self.factor), mirrored(self.exponent)
-        algebra, a, b, _, _ = self.measured
+        algebra, a, b = self.measured[:3]
+        assert self.measured.mask is None
         return Kernel(Pairing(transposed(algebra), b, a), self.dtype, *parts, self.decays)
+
+    def masked(self, mask: Op | None) -> Kernel:
+        """With only the pairs for which the mask holds."""
+        return self._replace(measured=self.measured._replace(mask=mask))
 
     def without_diagonal(self, diagonal: int | np.ndarray) -> Kernel:
         """With zeros where j - i is `diagonal` or, for an array, where j is diagonal[i]."""

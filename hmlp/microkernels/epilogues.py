@@ -148,7 +148,10 @@ class CountBins(Epilogue):
 
 
 class CollectHits(Epilogue):
-    """Leaves a `Hit` in the buffer for each value that is at most its row's limit. Lanes run along j."""
+    """Leaves a `Hit` in the buffer for each value that is at most its row's limit. Lanes run along j.
+
+    A second value, if there is one, is a bool that a hit needs too.
+    """
 
     most_rows = 96  # Bounds the buffer.
 
@@ -163,6 +166,10 @@ class CollectHits(Epilogue):
     def _limit(self, row: Value) -> Value:
         return (self.arrays[0].address + row * self.arrays[0].row_stride).load(self.dtypes[0])
 
+    def _hits(self, row: Value, values: Sequence[Planes]) -> Value:
+        passed = self._passes(values[0][0].broadcast(self.kernel.lanes), self._limit(row))
+        return passed & values[1][0] if len(values) > 1 else passed
+
     def needs(self, tile: Sequence[Sequence[Planes]], first: Value, is_final: Value) -> Value:
         """Most tiles have no hit, which one branch can tell if `opkernel` is cheap enough to do twice."""
         needed, kernel = Variable(super().needs(tile, first, is_final)), self.kernel
@@ -170,15 +177,13 @@ class CollectHits(Epilogue):
             with self.code.when(is_final):
                 passed = self.code.constant(0, BOOL)
                 for n, state in enumerate(tile):
-                    value = self.sweep.finished(first + n, state)[0][0]
-                    passed |= self._passes(value, self._limit(first + n))
+                    passed |= self._hits(first + n, self.sweep.finished(first + n, state))
                 needed.set(passed.any())
         return needed.get()
 
     def consume(self, first: Value, rows: Value) -> None:
         for row, values in self.sweep.finished_rows(first, rows):
-            value = values[0][0].broadcast(self.kernel.lanes)
-            passed = self._passes(value, self._limit(row))
+            value, passed = values[0][0].broadcast(self.kernel.lanes), self._hits(row, values)
             with self.code.when(passed.any()):
                 self._record(row, value, passed & self.sweep.exists(row))
 

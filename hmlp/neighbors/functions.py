@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.outputs import allocate
 from hmlp.neighbors.selection import Search
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Op
+from hmlp.ops.rewrite import reindexed
 from hmlp.packing.panels import prepack
 from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for
 from hmlp.pairs.metric import Choice, FunctionMetric
@@ -20,6 +23,7 @@ from hmlp.pairs.wide import is_wide
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Within
 from hmlp.programs.batches import Batch, is_batch
+from hmlp.programs.reductions import with_worst
 from hmlp.run import run
 
 if TYPE_CHECKING:
@@ -31,7 +35,15 @@ _PAIRS_THAT_SURELY_FIT = 1 << 26
 _BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
 
 
-def knn(X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: Choice = "euclidean", **params: Any) -> Any:
+def knn(
+    X: ArrayLike,
+    Y: ArrayLike | None = None,
+    k: int = 1,
+    metric: Choice = "euclidean",
+    *,
+    mask: Any = None,
+    **params: Any,
+) -> Any:
     """Find the k rows of Y nearest to each row of X, exactly.
 
     Parameters
@@ -44,6 +56,9 @@ def knn(X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: Choice = "
     k : int, default 1
     metric, **params
         As for `cdist`. With "inner_product", greater is nearer. Defaults for `V` and `VI` come from Y alone.
+    mask : callable, optional
+        ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
+        A query that has fewer than k points left gets index -1, at the worst distance, for the rest.
 
     Returns
     -------
@@ -64,8 +79,8 @@ def knn(X: ArrayLike, Y: ArrayLike | None = None, k: int = 1, metric: Choice = "
     """
     if is_batch(X, Y):
         with point_batch(X, Y) as batch:
-            return _nearest_in_batch(batch, Y is None, k, metric, params)
-    return _nearest(*_single_use(X, Y, metric, params), k)
+            return _nearest_in_batch(batch, Y is None, k, metric, params, mask_op(mask))
+    return _nearest(*_single_use(X, Y, metric, params), k, mask_op(mask))
 
 
 def radius_neighbors(
@@ -74,13 +89,14 @@ def radius_neighbors(
     *,
     radius: ArrayLike,
     metric: Choice = "euclidean",
+    mask: Any = None,
     **params: Any,
 ) -> csr_array:
     """Find the rows of Y within a distance of each row of X, exactly.
 
     Parameters
     ----------
-    X, Y, metric, **params
+    X, Y, metric, mask, **params
         As for `knn`, without batches.
     radius : float or array_like of shape (m,)
         The greatest distance to include, for all queries or for each. With "inner_product", the least value.
@@ -97,7 +113,7 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([0, 2], [1.0, 0.0])
     """
-    return _within(*_single_use(X, Y, metric, params), radius)
+    return _within(*_single_use(X, Y, metric, params), radius, mask_op(mask))
 
 
 class Neighbors:
@@ -146,13 +162,13 @@ class Neighbors:
         count, dimension = self._points.shape
         return f"<Neighbors: {count} {self._points.dtype} points of dimension {dimension}, {self._metric!r}>"
 
-    def knn(self, X: ArrayLike | None = None, k: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def knn(self, X: ArrayLike | None = None, k: int = 1, *, mask: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """As ``hmlp.knn(X, Y, k)``; without X, as ``hmlp.knn(Y, k=k)``."""
-        return _nearest(*self._queries(X), k)
+        return _nearest(*self._queries(X), k, mask_op(mask))
 
-    def radius(self, X: ArrayLike | None, radius: ArrayLike) -> csr_array:
+    def radius(self, X: ArrayLike | None, radius: ArrayLike, *, mask: Any = None) -> csr_array:
         """As ``hmlp.radius_neighbors(X, Y, radius=radius)``; with X None, among the points themselves."""
-        return _within(*self._queries(X), radius)
+        return _within(*self._queries(X), radius, mask_op(mask))
 
     def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
         if X is None:
@@ -222,14 +238,18 @@ def checked_k(k: Any, points: int, among_itself: bool) -> int:
     return k
 
 
-def _nearest(search: Search, X: Points, skip: np.ndarray | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+def _nearest(
+    search: Search, X: Points, skip: np.ndarray | None, k: int, mask: Op | None
+) -> tuple[np.ndarray, np.ndarray]:
     k = checked_k(k, len(search.Y), skip is not None)
-    ranking, dtype = search.ranking(X)
+    ranking, dtype = search.ranking(X, mask=mask)
     found = search.nearest(X, k, skip, ranking)
     return as_distances(found.values, dtype, search.measure.formula.descending), found.indices
 
 
-def _nearest_in_batch(batch: Batch, is_alone: bool, k: int, metric: Choice, params: dict[str, Any]) -> Any:
+def _nearest_in_batch(
+    batch: Batch, is_alone: bool, k: int, metric: Choice, params: dict[str, Any], mask: Op | None
+) -> Any:
     """`is_alone` says that Y was not given."""
     k = checked_k(k, int(batch.n.min(initial=2**62)), is_alone)
     if batch.is_ragged and not batch.count:
@@ -239,23 +259,28 @@ def _nearest_in_batch(batch: Batch, is_alone: bool, k: int, metric: Choice, para
     if Y is not X:
         refuse_nan(metric, "Y", Y)
     if batch.count and goes_by_members(metric, batch):
-        found = [_nearest(*_single_use(x, None if is_alone else y, metric, params), k) for x, y in batch.members()]
+        found = [
+            _nearest(
+                *_single_use(x, None if is_alone else y, metric, params), k, mask and reindexed(mask, {"batch": number})
+            )
+            for number, (x, y) in enumerate(batch.members())
+        ]
         distances, indices = map(np.concatenate, zip(*found, strict=True))
     else:
         measure = measure_for(metric, params, X, Y, (Y[:0],))
         queries, points = measure.pair(X, Y)
         search = Search(measure, points)
-        ranking, dtype = search.ranking(queries, batch)
+        ranking, dtype = search.ranking(queries, batch, mask)
         nearest = search.nearest(queries, k, batch.own_columns() if is_alone else None, ranking)
         distances = as_distances(nearest.values, dtype, measure.formula.descending)
         indices = batch.local(nearest.indices)
     return batch.zipped([batch.by_rows(distances), batch.by_rows(indices)])
 
 
-def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike) -> csr_array:
+def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike, mask: Op | None) -> csr_array:
     from scipy.sparse import csr_array
 
-    ranking, dtype = search.ranking(X)
+    ranking, dtype = search.ranking(X, mask=mask)
     descending = search.measure.formula.descending
     limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
     _refuse_too_many(search, ranking, X, limits)
@@ -313,7 +338,8 @@ def _refuse_too_many(search: Search, ranking: Pairing, X: Points, limits: np.nda
     rng = np.random.default_rng(0)
     rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
     sink = Within(limits[rows], [])
-    run(Search(search.measure, search.Y[columns]).ranking(X[rows])[0].problem(sink))
+    mask = ranking.mask and reindexed(ranking.mask, {"i": rows, "j": columns})
+    run(Search(search.measure, search.Y[columns]).ranking(X[rows], mask=mask)[0].problem(sink))
     pairs = max(0, sum(len(values) for _, _, values in sink.found) - _CHANCE_HITS) * total // _SAMPLE**2
     hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
@@ -323,6 +349,6 @@ def as_distances(values: np.ndarray, dtype: np.dtype, descending: bool) -> np.nd
     """The metric's own values, from the floats by which the engine ordered them."""
     if descending:
         np.negative(values, out=values)
-    if dtype.kind in "iu" and abs(values).max(initial=0) >= 2**53:
+    if dtype.kind in "iu" and abs(values).max(initial=0, where=np.isfinite(values)) >= 2**53:
         raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")
-    return rounded(values, dtype)
+    return rounded(with_worst(values, dtype), dtype)

@@ -19,7 +19,7 @@ import numpy as np
 from hmlp.distances.expansion import Expansion
 from hmlp.gate.outputs import allocate
 from hmlp.gkmx.progress import tracking
-from hmlp.ops.graph import Algebra
+from hmlp.ops.graph import Algebra, Op
 from hmlp.pairs.formula import Formula, Quadratic
 from hmlp.pairs.measure import Measure, Points
 from hmlp.pairs.metric import Metric, algebra_of
@@ -56,8 +56,12 @@ class Search:
         self.measure, self.Y = measure, Y
         self._expansions: dict[np.dtype, Expansion | None] = {}
 
-    def ranking(self, X: Points, batch: Batch | None = None) -> tuple[Pairing, np.dtype]:
+    def ranking(self, X: Points, batch: Batch | None = None, mask: Op | None = None) -> tuple[Pairing, np.dtype]:
         """Floats that are less for a nearer point, and the dtype of the metric's own value."""
+        ranking, dtype = self._unmasked_ranking(X, batch)
+        return ranking._replace(mask=batch.bound(mask) if batch and mask else mask), dtype
+
+    def _unmasked_ranking(self, X: Points, batch: Batch | None) -> tuple[Pairing, np.dtype]:
         measure, dtype = self.measure, self.measure.dtype
         if measure.formula.descending:
             measure = Measure(Formula(replace(measure.formula.ops, opkernel=neg)))
@@ -78,7 +82,7 @@ class Search:
         hint = "ask for fewer neighbours, or pass the queries in parts"
         indices = allocate((count, k), np.int64, hint=hint)
         result, done = Nearest(allocate((count, k), algebra.dtypes[0], hint=hint), indices, skip), 0
-        if ranking.ranges is not None:
+        if ranking.ranges is not None or ranking.mask is not None:
             run(ranking.problem(result))
             return result
         with tracking(count * dimension * len(self.Y)):

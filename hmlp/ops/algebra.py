@@ -24,6 +24,7 @@ _SIGNATURES = {
     "op2": {2: "(a, b)", 3: "(a, b, p)"},
     "opkernel": {1: "(v)", 3: "(v, i, j)", 4: "(v, i, j, batch)"},
     "opreduce": {2: "(c, value)"},
+    "mask": {2: "(i, j)", 3: "(i, j, batch)"},
     "prepare": {1: "(x)", 3: "(x, i, p)", 4: "(x, i, p, batch)"},
 }
 
@@ -93,6 +94,23 @@ def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
     return _typed(fn, "prepare", arguments[: _count(fn, "prepare")], None).op
 
 
+def mask_op(mask: Any) -> Op | None:
+    """The argument `mask`, as an op that takes i, j and batch and gives one bool."""
+    if mask is None:
+        return None
+    if not callable(mask):
+        raise TypeError(
+            f"mask must be a function of (i, j) or (i, j, batch), not {type(mask).__name__}; "
+            "for an array M of bools, pass mask=lambda i, j: M[i, j]"
+        )
+    arguments = (("i", INDEX), ("j", INDEX), ("batch", INDEX))[: _count(mask, "mask")]
+    traced = _typed(mask, "mask", arguments, Target("mask", ("bool_",), False))
+    if traced.form.is_tuple:
+        raise TypeError("mask must give one truth value, but gives a tuple; join its members with `and` or `or`")
+    _warn_if_scalar(traced.op.values)
+    return with_columns_contiguous(traced.op)
+
+
 def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:
     """Warn where bools are added and then cast to a number, as if that counted them."""
     for (kind, _), (cast, _) in zip(total.types, result.types, strict=True):
@@ -104,11 +122,14 @@ def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:
 
 
 def _algebra(fold: Fold, finish: Op, reduce: Fold | None, result: Form) -> Algebra:
-    """Warns once if any of the ops runs as a scalar function."""
-    values = fold.step.values + finish.values + (reduce.step.values if reduce else ())
+    _warn_if_scalar(fold.step.values + finish.values + (reduce.step.values if reduce else ()))
+    return Algebra(fold, finish, reduce, tuple([NOMINAL[kind] for kind, _ in result.types]), result.is_tuple)
+
+
+def _warn_if_scalar(values: Sequence[Any]) -> None:
+    """Warns once if any of the ops that have these values runs as a scalar function."""
     if reasons := [value.reason for value in values if type(value) is Native]:
         caution(f"{'; '.join(reasons)}. It runs one element at a time, which is far slower.", PerformanceWarning)
-    return Algebra(fold, finish, reduce, tuple([NOMINAL[kind] for kind, _ in result.types]), result.is_tuple)
 
 
 def _target(dtype: Any, option: str) -> Target | None:

@@ -90,12 +90,17 @@ def reindexed(op: Op, origin: Mapping[str, int | np.ndarray]) -> Op:
     return Op(Graph(nodes, results, faults), tuple(values), op.errors)
 
 
+def mirrored(op: Op) -> Op:
+    """The op with i and j, and a and b, in each other's places."""
+    return renamed(op, _OTHER_SIDE)
+
+
 def transposed(algebra: Algebra) -> Algebra:
     """The algebra for operands that have changed places."""
     fold = algebra.fold
-    term = fold.term and renamed(Op(fold.term), _OTHER_SIDE).graph
-    fold = fold._replace(step=renamed(fold.step, _OTHER_SIDE), term=term)
-    return algebra._replace(fold=fold, finish=renamed(algebra.finish, _OTHER_SIDE))
+    term = fold.term and mirrored(Op(fold.term)).graph
+    fold = fold._replace(step=mirrored(fold.step), term=term)
+    return algebra._replace(fold=fold, finish=mirrored(algebra.finish))
 
 
 def unfinished(algebra: Algebra) -> Algebra:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hmlp.ops.graph import Algebra, Shortcut
+from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Operand, Problem, Sink
 
@@ -15,8 +15,9 @@ class Pairing(NamedTuple):
     b: Operand
     shortcut: Shortcut | None = None
     ranges: Ranges | None = None  # For a batch.
+    mask: Op | None = None  # As in `Problem`.
 
     def problem(self, sink: Sink) -> Problem:
         """It has the pairs that the sink has room for."""
         domain = sink.domain if self.ranges is None else self.ranges._replace(band=sink.domain)
-        return Problem(self.algebra, self.a, self.b, sink, None, self.shortcut, domain)
+        return Problem(self.algebra, self.a, self.b, sink, None, self.shortcut, domain, mask=self.mask)

@@ -8,7 +8,7 @@ With a of shape (..., m, k) and b of shape (..., n, k), for every batch member a
     the sink receives algebra.finish(v, i, j, batch, block)
 
 Every array has the same leading batch axes (broadcast them first) and any strides. `block` is the number of the
-block of rows under `Ranges`.
+block of rows under `Ranges`. A pair for which `mask(i, j, batch, block)` is false is not in the domain.
 """
 
 from __future__ import annotations
@@ -76,6 +76,13 @@ class Opened(NamedTuple):
     routine: int = 0
 
 
+class Absence(NamedTuple):
+    """What a sink must get for a pair that a mask leaves out, so that the pair changes nothing."""
+
+    fillers: tuple[float, ...] = ()  # In place of the first values.
+    needs_mask: bool = False  # As one more value. `algebra.reduce` then keeps its state where that is false.
+
+
 class Sink:
     """Where a problem's values go. It holds the caller's arrays, and knows the epilogue that fills them."""
 
@@ -100,6 +107,9 @@ class Sink:
         """How often `algebra.reduce` runs for each value."""
         return 1
 
+    def absence(self, algebra: Algebra) -> Absence:
+        raise NotImplementedError
+
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         """The epilogue for tasks of that shape. It should not waste a tile of `width` lanes on a short axis."""
         raise NotImplementedError
@@ -118,6 +128,7 @@ class Problem(NamedTuple):
     shortcut: Shortcut | None = None
     domain: Domain = ALL_PAIRS
     first_batch: int = 0  # What the ops get as `batch` in the first member.
+    mask: Op | None = None  # Gives one bool. `run` folds it into the algebra.
 
     @property
     def shape(self) -> Shape:

@@ -17,11 +17,12 @@ from hmlp.microkernels import epilogues, second_product
 from hmlp.microkernels.frame import Hit
 from hmlp.microkernels.sweep import Ending
 from hmlp.ops.graph import Algebra, Fold, Op
+from hmlp.ops.masks import adds_products
 from hmlp.ops.rewrite import identity, total_of
 from hmlp.packing.panels import prepack
 from hmlp.problem import heaps
 from hmlp.problem.domains import Band, Ranges
-from hmlp.problem.problem import Opened, Problem, Shape, Sink, depthless
+from hmlp.problem.problem import Absence, Opened, Problem, Shape, Sink, depthless
 
 
 @dataclass(slots=True)
@@ -34,6 +35,10 @@ class Store(Sink):
     @property
     def outputs(self) -> tuple[Array, ...]:
         return self.out
+
+    def absence(self, algebra: Algebra) -> Absence:
+        """Such a pair's place gets any value."""
+        return Absence()
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         shorter, (down, across) = min(shape.m, shape.n), map(abs, self.out[0].strides[-2:])
@@ -86,6 +91,12 @@ class Reduce(Sink):
     @property
     def outputs(self) -> tuple[Array, ...]:
         return self.out
+
+    def absence(self, algebra: Algebra) -> Absence:
+        assert algebra.reduce is not None
+        if algebra.reduce.known == "add":
+            return Absence((0,) * len(algebra.finish.graph.results))
+        return Absence(needs_mask=True)
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         fold = problem.algebra.reduce
@@ -158,6 +169,13 @@ class Weigh(Sink):
     @property
     def repeats(self) -> int:
         return self.out[0].shape[1]
+
+    def absence(self, algebra: Algebra) -> Absence:
+        """A value of 0 leaves the step as quick as it was, but 0 times NaN or infinity is not 0."""
+        assert algebra.reduce is not None
+        if adds_products(algebra.reduce.step) and np.isfinite(self.weights[0]).all():
+            return Absence((0,))
+        return Absence(needs_mask=True)
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         fold = problem.algebra.reduce
@@ -237,6 +255,9 @@ class Softmax(Weigh):
         super().__init__(weights, out)
         self.peaks, self.sums = peaks, sums
 
+    def absence(self, algebra: Algebra) -> Absence:
+        return super().absence(algebra)._replace(fillers=(-math.inf,))
+
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         states, m = self._states(problem, ending, lanes, parts), len(self.out[0])
         opened, score = self._opened(problem, ending, states), problem.algebra.finish.graph.dtypes[0]
@@ -273,6 +294,10 @@ class Tally(Sink):
     def outputs(self) -> tuple[Array, ...]:
         return (self.out,)
 
+    def absence(self, algebra: Algebra) -> Absence:
+        """Bin 0 is for what does not count."""
+        return Absence((0,))
+
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         return Ending(epilogues.CountBins, True, (self.out.dtype,))
 
@@ -294,8 +319,12 @@ class Nearest(Sink):
     def outputs(self) -> tuple[Array, ...]:
         return self.values, self.indices
 
+    def absence(self, algebra: Algebra) -> Absence:
+        """No value would do, since even NaN makes a neighbour."""
+        return Absence(needs_mask=True)
+
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
-        return Ending(epilogues.OfferHits, True, problem.algebra.finish.graph.dtypes)
+        return Ending(epilogues.OfferHits, True, problem.algebra.finish.graph.dtypes[:1])
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         m, count = self.values.shape
@@ -330,6 +359,9 @@ class Within(Sink):
     @property
     def inputs(self) -> tuple[Array, ...]:
         return (self.limits,)
+
+    def absence(self, algebra: Algebra) -> Absence:
+        return Absence((math.nan,))
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:
         return Ending(epilogues.CollectHits, True, (self.limits.dtype,))

@@ -12,7 +12,7 @@ from hmlp.gate.arrays import Array
 from hmlp.gate.outputs import allocate, check_room
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra, Op, Shortcut
-from hmlp.ops.rewrite import transposed
+from hmlp.ops.rewrite import mirrored, transposed
 from hmlp.problem.domains import ALL_PAIRS
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store
@@ -30,17 +30,20 @@ class Recipe(NamedTuple):
     prepare_a: Op | None = None
     prepare_b: Op | None = None
     accumulate: bool = False
+    mask: Op | None = None
 
 
 def pose(product: Product, recipe: Recipe, results: tuple[Array, ...], first_batch: int = 0) -> Problem:
     """The problem that writes the product into `results`, which have the shape that the caller sees."""
-    algebra, shortcut, prepare_a, prepare_b, accumulate = recipe
+    algebra, shortcut, prepare_a, prepare_b, accumulate, mask = recipe
     a, b = Operand((product.a,), prepare_a), Operand((product.b,), prepare_b)
     if product.folds_rows:
         algebra, a, b, shortcut = transposed(algebra), b, a, None
+        mask = mask and mirrored(mask)
     shape = a.arrays[0].shape[:-1]
     if algebra.reduce is not None:
-        return Problem(algebra, a, b, Reduce(_with_unit_axes(results, shape)), None, shortcut, ALL_PAIRS, first_batch)
+        rows = Reduce(_with_unit_axes(results, shape))
+        return Problem(algebra, a, b, rows, None, shortcut, ALL_PAIRS, first_batch, mask=mask)
     shape += product.b.shape[-2:-1]
     sink, start = Store(_with_unit_axes(results, shape)), None
     if accumulate:

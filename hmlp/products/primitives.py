@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hmlp import run
 from hmlp.gate.arrays import native
-from hmlp.ops.algebra import prepare_op
+from hmlp.ops.algebra import mask_op, prepare_op
 from hmlp.ops.graph import Op
 from hmlp.ops.shortcuts import with_shortcut
 from hmlp.products.arguments import Product, check_product, check_products, check_types, is_list_batch, opC, opN, opT
@@ -117,6 +117,7 @@ def gkrm(
     out: Any = None,
     dtype: DTypeLike | None = None,
     acc_dtype: DTypeLike | None = None,
+    mask: Callable[..., Any] | None = None,
 ) -> Any:
     """Fold each row of a `gkmm` product, without ever forming the product.
 
@@ -136,6 +137,8 @@ def gkrm(
     init_c : scalar or tuple, optional
         Where that fold starts. It defaults to the identity of a known `opreduce`, and is required with
         any other.
+    mask : callable, optional
+        ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
 
     Returns
     -------
@@ -155,7 +158,7 @@ def gkrm(
     """
     ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
     ops["opreduce"], ops["init_c"] = opreduce, init_c
-    return _run(trans_a, trans_b, A, B, out, ops, False, None)
+    return _run(trans_a, trans_b, A, B, out, ops, False, None, mask_op(mask))
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -189,11 +192,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     ops = dict(bound.arguments)
     trans_a, trans_b, A, B, out = map(ops.pop, ("trans_a", "trans_b", "A", "B", "out"))
     accumulate, strassen = ops.pop("accumulate", False), ops.pop("strassen", False)
+    mask = mask_op(ops.pop("mask", None))
     products = check_products(trans_a, trans_b, A, B, out, reduces=function is gkrm, device=False)
     if not products:
         raise ValueError("the operands are an empty list, so there is no product to explain")
     product = max(products, key=lambda each: each.a.size * len(each.b))
-    recipe = recipe_for(product, ops, accumulate)
+    recipe = recipe_for(product, ops, accumulate, mask)
     if strassen:
         term_dtype(recipe.algebra.fold)
     placeholders = tuple(np.broadcast_to(np.zeros((), t), product.shape) for t in recipe.algebra.dtypes)
@@ -205,21 +209,30 @@ def _conjugation(dtype: np.dtype) -> Op:
     return prepare_op(lambda x: np.conjugate(x), (dtype,))
 
 
-def recipe_for(product: Product, ops: dict[str, Any], accumulate: bool) -> Recipe:
+def recipe_for(product: Product, ops: dict[str, Any], accumulate: bool, mask: Op | None = None) -> Recipe:
     return Recipe(
         *with_shortcut(check_types(product, ops, accumulate)),
         _conjugation(native(product.a.dtype)) if product.conjugate_a else None,
         _conjugation(native(product.b.dtype)) if product.conjugate_b else None,
         accumulate,
+        mask,
     )
 
 
 def _run(
-    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, method: Method | None
+    trans_a: str,
+    trans_b: str,
+    A: Any,
+    B: Any,
+    out: Any,
+    ops: dict[str, Any],
+    accumulate: bool,
+    method: Method | None,
+    mask: Op | None = None,
 ) -> Any:
     reduces = "opreduce" in ops
     if is_list_batch(A, B, out):
         products = check_products(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
-        return evaluate_list(products, lambda each: recipe_for(each, ops, accumulate), method)
+        return evaluate_list(products, lambda each: recipe_for(each, ops, accumulate, mask), method)
     product = check_product(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
-    return evaluate(product, recipe_for(product, ops, accumulate), method)
+    return evaluate(product, recipe_for(product, ops, accumulate, mask), method)

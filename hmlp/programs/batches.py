@@ -17,6 +17,7 @@ import numpy as np
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.host import is_array
 from hmlp.microkernels.captured import data_address
+from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed, renamed
 from hmlp.problem.domains import Ranges
 from hmlp.problem.pairing import Pairing
@@ -173,12 +174,16 @@ class Batch:
         """
         if self.count == 1:
             return pairing
-        finish = pairing.algebra.finish
-        if finish.graph.inputs.keys() & {"i", "j", "batch"}:
-            own = {"i": _places(self.m), "j": _places(self.y.sizes), "block": self.owners}
-            finish = reindexed(renamed(finish, {"batch": "block"}), own)
+        finish = self.bound(pairing.algebra.finish)
         a = pairing.a.picked(self.lines_of_rows()) if self.shares_x else pairing.a
         return pairing._replace(algebra=pairing.algebra._replace(finish=finish), a=a, ranges=self.ranges)
+
+    def bound(self, op: Op) -> Op:
+        """An op of the user's i, j and batch, as one of the problem's row, column and block."""
+        if self.count == 1 or not op.graph.inputs.keys() & {"i", "j", "batch"}:
+            return op
+        own = {"i": _places(self.m), "j": _places(self.y.sizes), "block": self.owners}
+        return reindexed(renamed(op, {"batch": "block"}), own)
 
     def pairs(self) -> int:
         return sum((self.m.astype(object) * self.n).tolist())

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import as_array, native
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Op
 from hmlp.programs import reductions
 from hmlp.programs.batches import Batch, alike
 from hmlp.programs.monoids import MONOIDS
@@ -74,7 +76,7 @@ class Histogram:
         object.__setattr__(self, "edges", edges)
 
 
-def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | None = None) -> Any:
+def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | None = None, *, mask: Any = None) -> Any:
     """A function of two whole points, for every pair of a row of X and a row of Y.
 
     Parameters
@@ -89,6 +91,8 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     reduce : str, TopK or Histogram, optional
         What to do along j: "sum", "min", "max", "argmin", "argmax", "logsumexp", or "softmax" for the mean of
         the values under softmax(score), where `f` gives (score, value). No reduction forms the matrix.
+    mask : callable, optional
+        ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist. Needs `reduce`.
 
     Returns
     -------
@@ -109,21 +113,21 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     >>> hmlp.pairwise(lambda x, y: y - x, X, reduce="sum")[0]
     array([ 9., 12.])
     """
-    check_reduce(reduce)
-    batches = alike(X, Y)
+    check_reduce(reduce, mask=mask)
+    batches, mask = alike(X, Y), mask_op(mask)
     if len(batches) == 1:
-        return _of_batch(f, batches[0], reduce)
+        return _of_batch(f, batches[0], reduce, mask)
     results: dict[int, Any] = {}
     for batch in batches:
-        results.update(zip(batch.numbers.tolist(), _of_batch(f, batch, reduce), strict=True))
+        results.update(zip(batch.numbers.tolist(), _of_batch(f, batch, reduce, mask), strict=True))
     return [results[number] for number in range(len(results))]
 
 
-def _of_batch(f: Any, batch: Batch, reduce: Any) -> Any:
+def _of_batch(f: Any, batch: Batch, reduce: Any, mask: Op | None) -> Any:
     if batch.is_ragged and not batch.count:
         return []
     check_enough_points(reduce, batch)
-    return reduced(f, batch, reduce)
+    return reduced(f, batch, reduce, mask)
 
 
 def check_enough_points(reduce: Any, batch: Batch) -> None:
@@ -133,11 +137,11 @@ def check_enough_points(reduce: Any, batch: Batch) -> None:
         )
 
 
-def reduced(f: Any, batch: Batch, reduce: Any) -> Any:
+def reduced(f: Any, batch: Batch, reduce: Any, mask: Op | None = None) -> Any:
     """`pairwise` for checked arguments."""
     if isinstance(reduce, Histogram):
         batch.cut_into_blocks(batch.rows * len(reduce.edges) // _ALL_BINS)
-    with program_of(f, batch) as program:
+    with program_of(f, batch, mask=mask) as program:
         if reduce is None:
             return reductions.every_pair(program)
         if isinstance(reduce, TopK):
@@ -147,7 +151,11 @@ def reduced(f: Any, batch: Batch, reduce: Any) -> Any:
         return reductions.softmax(program) if reduce == "softmax" else reductions.folded(program, reduce)
 
 
-def check_reduce(reduce: Any) -> None:
+def check_reduce(reduce: Any, **leaving_out: Any) -> None:
+    """`leaving_out` has the arguments that leave pairs out."""
+    for name, given in leaving_out.items():
+        if reduce is None and given is not None:
+            raise ValueError(f"{name} needs a reduce, because a matrix has a place for every pair")
     names = [*MONOIDS, "softmax"]
     if reduce is None or isinstance(reduce, TopK | Histogram) or (isinstance(reduce, str) and reduce in names):
         return

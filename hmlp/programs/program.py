@@ -65,10 +65,12 @@ def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -
 
 
 @contextmanager
-def program_of(f: Any, batch: Batch, name: str = "f", most_arguments: int = 5) -> Iterator[Program]:
+def program_of(
+    f: Any, batch: Batch, name: str = "f", most_arguments: int = 5, *, mask: Op | None = None
+) -> Iterator[Program]:
     function = traced(f, batch.x, batch.y, name, most_arguments)
     with recording(name) as r:
-        yield Program(r, function, batch)
+        yield Program(r, function, batch, mask)
 
 
 def without_sure_checks(r: Recorder, roots: Sequence[int], counts: Mapping[str, Any]) -> list[int]:
@@ -91,7 +93,7 @@ def no_terms(dtype: np.dtype) -> Fold:
 class Program:
     """`members` are the function's results, each a symbol or a `Vector`. Stages add their nodes to `r`."""
 
-    def __init__(self, r: Recorder, function: Traced, batch: Batch) -> None:
+    def __init__(self, r: Recorder, function: Traced, batch: Batch, mask: Op | None = None) -> None:
         self.r, self.batch, self.is_tuple = r, batch, function.form.is_tuple
         r.values, self.dependence = list(function.op.values), Dependence(r.nodes)
         self.i, self.j, self.p, self.block = (r.emit("input", INT64, (), name) for name in ("i", "j", "p", "block"))
@@ -107,6 +109,16 @@ class Program:
             for node, (kind, _) in zip(roots, function.form.strong().types, strict=False)
         ]
         self.members = [x if n is None else Vector(x, n) for x, n in zip(symbols, function.lengths, strict=True)]
+        self.mask = mask and self._bound_mask(mask)
+
+    def _bound_mask(self, mask: Op) -> Op:
+        r = self.r
+        results, faults = r.inline(mask.graph, {}, len(r.values))
+        r.values += mask.values
+        exists, *faults = self._bound(self._with_known_values(results + faults))
+        errors = {fault: error for fault, error in zip(faults, mask.errors, strict=True) if fault != FALSE}
+        graph, slots = r.finish([exists], list(errors))
+        return Op(graph, tuple(map(self.value, slots)), tuple(errors.values()))
 
     def load(self, array: np.ndarray, *positions: int) -> int:
         """The node for an element whose indices are those nodes, which are in range."""

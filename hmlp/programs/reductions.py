@@ -278,7 +278,15 @@ def least_keys(program: Program, k: int, largest: bool) -> tuple[np.ndarray, np.
 
 def values_of_keys(keys: np.ndarray, largest: bool, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return (-keys if largest else keys).astype(dtype, copy=False)
+        return with_worst(-keys if largest else keys, dtype).astype(dtype, copy=False)
+
+
+def with_worst(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats that stand for values of `dtype`. If that has no infinity, a missing neighbour gets its extreme."""
+    if dtype.kind == "f" or not (is_missing := np.isinf(values)).any():
+        return values
+    low, high = map(dtype.type, kinds.RANGE[kinds.of_dtype(dtype, "the result")])
+    return np.where(is_missing, np.where(values > 0, high, low), np.where(is_missing, 0, values).astype(dtype))
 
 
 def histogram(program: Program, edges: np.ndarray) -> Any:

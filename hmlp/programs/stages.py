@@ -43,7 +43,8 @@ def paired(program: Program, values: Sequence[int], dtypes: Sequence[np.dtype], 
         floats = [node.dtype for node in finish.graph.nodes if node.dtype.kind in "fc"] or finish.graph.dtypes
         fold = no_terms(min(floats, key=lambda dtype: dtype.itemsize))
         a, b = depthless([program.batch.rows]), depthless([program.batch.columns])
-    return Pairing(Algebra(fold, finish, reduce, tuple(dtypes), len(dtypes) > 1), a, b, None, program.batch.ranges)
+    algebra = Algebra(fold, finish, reduce, tuple(dtypes), len(dtypes) > 1)
+    return Pairing(algebra, a, b, None, program.batch.ranges, mask=program.mask)
 
 
 class _FirstProduct:
