@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from hmlp.distances import repair
 from hmlp.gate.arrays import Array, native
 from hmlp.gate.outputs import check_out
-from hmlp.pairs.measure import Measure, goes_by_members, measure_for
+from hmlp.pairs.measure import Measure, goes_by_members, measure_for, with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_batch, point_sets
 from hmlp.pairs.results import BatchDestination, destination, store
@@ -30,6 +30,7 @@ def cdist(
     metric: Choice = "euclidean",
     *,
     out: Any = None,
+    boxsize: Any = None,
     **params: Any,
 ) -> Any:
     """Compute the distance from each row of X to each row of Y.
@@ -44,6 +45,9 @@ def cdist(
         "haversine" or "inner_product"; or a function ``f(x, y)`` of two points, as for `pairwise`.
     out : ndarray of shape (..., m, n), optional
         Receives the result. If it is of a wider float dtype, a named metric is computed in that.
+    boxsize : float or array_like of shape (d,), optional
+        The period of all coordinates, or of each, with inf for none. y stands for its image nearest to x.
+        A named metric must be a function of x - y.
     **params
         The metric's parameters, as in SciPy: `w`, `p`, `V`, `VI`. With ``packed=True``, "hamming" and
         "jaccard" read each unsigned integer as a word of bits. A function gets them as keywords.
@@ -68,6 +72,7 @@ def cdist(
     array([[10.],
            [ 4.]])
     """
+    params = with_boxsize(params, boxsize)
     if is_batch(X, Y):
         with point_batch(X, Y) as batch:
             return _of_batch(batch, Y is None, False, metric, params, out)
@@ -76,12 +81,12 @@ def cdist(
     return matrix_of(_measure(metric, params, (x,) if Y is None else (x, y), shape, out), x, y, shape, out)
 
 
-def pdist(X: ArrayLike, metric: Choice = "euclidean", *, out: Any = None, **params: Any) -> Any:
+def pdist(X: ArrayLike, metric: Choice = "euclidean", *, out: Any = None, boxsize: Any = None, **params: Any) -> Any:
     """Compute the distance between each two rows of X, in SciPy's condensed form.
 
     Parameters
     ----------
-    X, metric, out, **params
+    X, metric, out, boxsize, **params
         As for `cdist`.
 
     Returns
@@ -96,6 +101,7 @@ def pdist(X: ArrayLike, metric: Choice = "euclidean", *, out: Any = None, **para
     >>> hmlp.pdist([[0, 0], [3, 0], [3, 4]])
     array([3., 5., 4.])
     """
+    params = with_boxsize(params, boxsize)
     if is_batch(X):
         with point_batch(X, None, distinct=True) as batch:
             return _of_batch(batch, True, True, metric, params, out)

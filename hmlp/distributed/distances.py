@@ -11,13 +11,19 @@ import numpy as np
 from hmlp.distances.matrices import matrix_of
 from hmlp.distributed.layout import Blocks, checked, first_row, portable, refuse_out
 from hmlp.distributed.measure import Call
+from hmlp.distributed.shipped import mask_at
 from hmlp.distributed.tasks import Members, Parcel, Tasks
 from hmlp.neighbors.functions import as_distances, checked_k, refuse_nan
-from hmlp.neighbors.selection import Search, sort_rows
+from hmlp.neighbors.selection import Search
+from hmlp.ops.algebra import mask_op
+from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice
+from hmlp.programs.parts import least_of
 
 
-def cdist(X: Any, Y: Any = None, metric: Choice = "euclidean", *, out: None = None, **params: Any) -> Any:
+def cdist(
+    X: Any, Y: Any = None, metric: Choice = "euclidean", *, out: None = None, boxsize: Any = None, **params: Any
+) -> Any:
     """`hmlp.cdist` on Dask or NumPy arrays, as a lazy Dask array.
 
     Defaults that depend on the data, V and VI, are estimated from all the points. `out` is refused.
@@ -36,7 +42,7 @@ def cdist(X: Any, Y: Any = None, metric: Choice = "euclidean", *, out: None = No
     sets = 1 if among_itself else 2  # How many of X and Y give the estimates of V and VI.
     if not (len(X) and len(Y)):  # An empty result needs none.
         sets = 0
-    call = Call(*portable(metric, params, X, Y), (X.dtype, Y.dtype), X.shape[1])
+    call = Call(*portable(metric, with_boxsize(params, boxsize), X, Y), (X.dtype, Y.dtype), X.shape[1])
     measure = call.checked(sum(map(len, (X, Y)[:sets])))
     algebra = None if isinstance(metric, str) else measure.pairing(*measure.pair(first_row(X), first_row(Y))).algebra
     dtypes: Any = algebra.dtypes if algebra else (measure.dtype,)
@@ -50,7 +56,16 @@ def cdist(X: Any, Y: Any = None, metric: Choice = "euclidean", *, out: None = No
     return arrays if algebra and algebra.is_tuple else arrays[0]
 
 
-def knn(X: Any, Y: Any = None, k: int = 1, metric: Choice = "euclidean", **params: Any) -> tuple[da.Array, da.Array]:
+def knn(
+    X: Any,
+    Y: Any = None,
+    k: int = 1,
+    metric: Choice = "euclidean",
+    *,
+    mask: Any = None,
+    boxsize: Any = None,
+    **params: Any,
+) -> tuple[da.Array, da.Array]:
     """`hmlp.knn` on Dask or NumPy arrays, as lazy distances and lazy global indices.
 
     Compute the two together, with `dask.compute`, so that the search runs once.
@@ -66,7 +81,9 @@ def knn(X: Any, Y: Any = None, k: int = 1, metric: Choice = "euclidean", **param
     among_itself = Y is None
     X, Y = checked(X, Y)
     k = checked_k(k, len(Y), among_itself)
-    call = Call(*portable(metric, params, X, Y), (X.dtype, Y.dtype), X.shape[1])
+    call = Call(
+        *portable(metric, with_boxsize(params, boxsize), X, Y), (X.dtype, Y.dtype), X.shape[1], mask=mask_op(mask)
+    )
     measure = call.checked(len(Y))
     for name, source in (("X", X), ("Y", Y)):
         if isinstance(source, np.ndarray):
@@ -105,16 +122,15 @@ def _candidates(
     measure = (shared or call).measure(x, y, i, j)
     queries, points = measure.pair(x, y)
     search = Search(measure, points)
-    ranks, indices = search.nearest(queries, min(count, len(y)), None, search.ranking(queries)[0]).outputs
+    ranking, _ = search.ranking(queries, mask=mask_at(call.mask, i, j))
+    ranks, indices = search.nearest(queries, min(count, len(y)), None, ranking).outputs
     # An estimated parameter makes the ranks float64. Rounding them makes new ties, which are put in order again.
-    return least(call, (ranks.astype(rank_dtype, copy=False), indices + j), count=count)
+    return least(call, (ranks.astype(rank_dtype, copy=False), np.where(indices < 0, -1, indices + j)), count=count)
 
 
 def least(call: Any, *parts: Members, count: int) -> Members:
     """Merges candidates, given as ranks and global indices."""
-    ranks, indices = (np.concatenate(member, axis=1) for member in zip(*parts, strict=True))
-    sort_rows(ranks, indices)
-    return ranks[:, :count].copy(), indices[:, :count].copy()
+    return least_of(parts, count)
 
 
 @np.errstate(over="warn")

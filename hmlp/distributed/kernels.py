@@ -12,11 +12,15 @@ import numpy as np
 
 from hmlp.distributed.arrays import Source, as_source, blocked, stand_in
 from hmlp.distributed.layout import Blocks, Portable, checked, first_row, portable
+from hmlp.distributed.shipped import mask_at
 from hmlp.distributed.tasks import Members, Parcel, Tasks
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import logarithms, lowered_sums, ratios, require_real, scaled_totals, sums
 from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights, per_row
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Op
+from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice, TracedMetric
 from hmlp.pairs.results import rounded
 from hmlp.programs.monoids import MONOIDS, scaled_sum
@@ -30,6 +34,7 @@ class _Call(NamedTuple):
     is_scaled: bool  # Whether partial sums come with exponents, as means and logarithms need.
     exclude_self: bool
     names: list[str]  # X, Y and the arguments that have a value for each row of Y, in order.
+    mask: Op | None
 
 
 def kernel_sum(
@@ -41,6 +46,8 @@ def kernel_sum(
     log_weights: Any = None,
     normalize: bool = False,
     exclude_self: bool = False,
+    mask: Any = None,
+    boxsize: Any = None,
     **params: Any,
 ) -> da.Array:
     """`hmlp.kernel_sum` on Dask or NumPy arrays, as a lazy Dask array.
@@ -56,11 +63,20 @@ def kernel_sum(
     array([18., 15.,  8.])
     """
     given = {"weights": weights, "log_weights": log_weights}
-    call, sources, dtype = _prepared(X, Y, kernel, params, given, normalize, exclude_self)
+    call, sources, dtype = _prepared(X, Y, kernel, with_boxsize(params, boxsize), given, normalize, exclude_self, mask)
     return _by_rows("kernel_sum", call, sources, dtype, _partial_sums, _finish)
 
 
-def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Choice = "rbf", **params: Any) -> da.Array:
+def kernel_logsumexp(
+    X: Any,
+    Y: Any = None,
+    log_weights: Any = None,
+    kernel: Choice = "rbf",
+    *,
+    mask: Any = None,
+    boxsize: Any = None,
+    **params: Any,
+) -> da.Array:
     """`hmlp.kernel_logsumexp` on Dask or NumPy arrays, as a lazy Dask array.
 
     `log_weights` and a `gamma` for each row of `Y` may be Dask arrays too, in any chunks.
@@ -73,13 +89,22 @@ def kernel_logsumexp(X: Any, Y: Any = None, log_weights: Any = None, kernel: Cho
     >>> kernel_logsumexp([[0.0], [1000.0]], Y, gamma=1).compute()
     array([      0., -810000.])
     """
-    call, sources, dtype = _prepared(X, Y, kernel, params, {"log_weights": log_weights}, True, False)
+    call, sources, dtype = _prepared(
+        X, Y, kernel, with_boxsize(params, boxsize), {"log_weights": log_weights}, True, False, mask
+    )
     require_real(dtype)
     return _by_rows("kernel_logsumexp", call, sources, dtype, _partial_totals, _logarithms)
 
 
 def _prepared(
-    X: Any, Y: Any, kernel: Choice, params: dict[str, Any], given: dict[str, Any], is_scaled: bool, exclude_self: bool
+    X: Any,
+    Y: Any,
+    kernel: Choice,
+    params: dict[str, Any],
+    given: dict[str, Any],
+    is_scaled: bool,
+    exclude_self: bool,
+    mask: Any,
 ) -> tuple[_Call, dict[str, Source], np.dtype]:
     """Checks the arguments, of which `given` has the weights. Gives the call, its arrays and the result's dtype."""
     X, Y = checked(X, Y)
@@ -91,7 +116,7 @@ def _prepared(
     if "gamma" in along:
         per_row(stand_ins["gamma"], "gamma", stand_in(Y))
     sources = {"X": X, "Y": Y, **along}
-    call = _Call(*portable(kernel, params, X, Y, "kernel"), is_scaled, exclude_self, list(sources))
+    call = _Call(*portable(kernel, params, X, Y, "kernel"), is_scaled, exclude_self, list(sources), mask_op(mask))
     return call, sources, _described(call, {name: first_row(x) for name, x in sources.items()})[1]
 
 
@@ -125,7 +150,7 @@ def _of_block(call: _Call, arrays: dict[str, np.ndarray], rows: range, columns: 
     if isinstance(call.kernel, TracedMetric):
         call = call._replace(kernel=call.kernel.at(rows.start, columns.start))
     try:
-        return _described(call, arrays)[0]
+        return _described(call, arrays)[0].masked(mask_at(call.mask, rows.start, columns.start))
     except ValueError as error:
         error.add_note(f"Rows count from row {rows.start} of X and row {columns.start} of Y.")
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -12,7 +13,7 @@ from hmlp.distributed.arrays import Source, as_source, blocked, choose_chunks, s
 from hmlp.distributed.tasks import Key, Tasks
 from hmlp.gate.arrays import as_points
 from hmlp.ops.trace import Traced
-from hmlp.pairs.measure import users_measure
+from hmlp.pairs.measure import users_measure, with_boxsize
 from hmlp.pairs.metric import FunctionMetric, TracedMetric
 from hmlp.pairs.points import point_sets
 from hmlp.products.arguments import check_product, is_list_batch, list_members, opN
@@ -127,14 +128,17 @@ def _point_set(x: Any, name: str) -> Source:
 def portable(
     metric: Any, params: dict[str, Any], X: Source, Y: Source, noun: str = "metric"
 ) -> tuple[Portable, dict[str, Any]]:
-    """A user's metric or kernel as graphs, which have taken in its parameters. A name and its own stay as they are."""
+    """A user's metric or kernel as graphs, which have taken in its parameters. A name and its own stay as they are.
+
+    A function has taken in the boxsize too. A `Metric` leaves that to the block, which also converts the points.
+    """
     if isinstance(metric, str):
         return metric, params
     x, y = first_row(X), first_row(Y)
-    measure = users_measure(metric, params, x, y, noun)
+    measure, boxsize = users_measure(metric, params, x, y, noun), params.get("boxsize")
     if isinstance(ops := measure.formula.ops, FunctionMetric):
-        return traced(ops.function, Side(x, "X"), Side(y, "Y"), noun, most_arguments=2), {}
-    return TracedMetric(algebra=measure.algebra(*measure.pair(x, y))), {}
+        return traced(ops.function, Side(x, "X"), Side(y, "Y"), noun, most_arguments=2, boxsize=boxsize), {}
+    return TracedMetric(algebra=replace(measure, box=None).algebra(*measure.pair(x, y))), with_boxsize({}, boxsize)
 
 
 def first_row(x: Source) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from hmlp.distributed.layout import Portable
 from hmlp.distributed.tasks import Key, Tasks
+from hmlp.ops.graph import Op
 from hmlp.pairs import estimates
 from hmlp.pairs.measure import Measure, measure_for
 from hmlp.pairs.metric import TracedMetric
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     dtypes: tuple[np.dtype, np.dtype]  # Of X and Y.
     dimension: int
     centre: np.ndarray | None = None  # A sample of Y, from which every block takes the same origin.
+    mask: Op | None = None
 
     @property
     def estimated(self) -> str | None:

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from hmlp.distributed.layout import Layout, Tile, operand_pairs
 from hmlp.distributed.tasks import Key, Members, Parcel, Tasks
-from hmlp.ops.graph import Algebra, Fold
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Algebra, Fold, Op
 from hmlp.ops.rewrite import reindexed, unfinished
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store, merge_into
@@ -76,6 +77,7 @@ def gkrm(
     out: None = None,
     dtype: DTypeLike | None = None,
     acc_dtype: DTypeLike | None = None,
+    mask: Callable[..., Any] | None = None,
 ) -> Any:
     """`hmlp.gkrm` on Dask or NumPy arrays, as a lazy Dask array or a tuple of them.
 
@@ -92,11 +94,19 @@ def gkrm(
     """
     ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "acc_dtype": acc_dtype}
     ops["opreduce"], ops["init_c"] = opreduce, init_c
-    return _products(trans_a, trans_b, A, B, out, ops, dtype, False)
+    return _products(trans_a, trans_b, A, B, out, ops, dtype, False, mask_op(mask))
 
 
 def _products(
-    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], dtype: Any, strassen: bool
+    trans_a: str,
+    trans_b: str,
+    A: Any,
+    B: Any,
+    out: Any,
+    ops: dict[str, Any],
+    dtype: Any,
+    strassen: bool,
+    mask: Op | None = None,
 ) -> Any:
     pairs, is_list = operand_pairs(A, B, out)
     described: dict[Any, tuple[Algebra, Parcel]] = {}
@@ -104,7 +114,7 @@ def _products(
     for number, pair in enumerate(pairs):
         kinds = tuple((x.dtype, x.ndim) for x in pair)
         if kinds not in described:
-            template = _template(trans_a, trans_b, kinds, ops, dtype, strassen)
+            template = _template(trans_a, trans_b, kinds, ops, dtype, strassen, mask)
             described[kinds] = template.algebra, Parcel(template)
         algebra, parcel = described[kinds]
         itemsize = max(sum(v.itemsize for v in algebra.fold.init), sum(t.itemsize for t in algebra.dtypes))
@@ -116,11 +126,13 @@ def _products(
     return results if is_list else results[0]
 
 
-def _template(trans_a: str, trans_b: str, kinds: Any, ops: dict[str, Any], dtype: Any, strassen: bool) -> Problem:
+def _template(
+    trans_a: str, trans_b: str, kinds: Any, ops: dict[str, Any], dtype: Any, strassen: bool, mask: Op | None
+) -> Problem:
     """The problem for operands of one element. Each task puts its own arrays in it."""
     A, B = (np.zeros((1,) * ndim, kind) for kind, ndim in kinds)
     product = check_product(trans_a, trans_b, A, B, None, reduces="opreduce" in ops, device=False)
-    recipe = recipe_for(product, ops | {"dtype": dtype}, False)
+    recipe = recipe_for(product, ops | {"dtype": dtype}, False, mask)
     if strassen:
         term_dtype(recipe.algebra.fold)
     return pose(product, recipe, tuple(np.zeros(product.shape, kind) for kind in recipe.algebra.dtypes))
@@ -196,7 +208,8 @@ def _fold(
         algebra = algebra._replace(reduce=reduce, dtypes=tuple(member.dtype for member in reduce.init))
         sink = Reduce(tuple(np.empty(tile.shape[:-1], dtype) for dtype in algebra.dtypes), c)
     factors = operand(template.a, a, len(rows)), operand(template.b, b, len(columns))
-    (by_strassen if strassen else run)(Problem(algebra, *factors, sink, v, shortcut))
+    mask = template.mask and reindexed(template.mask, origin)
+    (by_strassen if strassen else run)(Problem(algebra, *factors, sink, v, shortcut, mask=mask))
     return sink.out
 
 

@@ -14,20 +14,23 @@ import numpy as np
 from hmlp.distributed.arrays import Chunks, stand_in
 from hmlp.distributed.distances import least
 from hmlp.distributed.layout import Blocks, as_sources
-from hmlp.distributed.shipped import Shipped, shipped
+from hmlp.distributed.shipped import Shipped, mask_at, shipped
 from hmlp.distributed.tasks import Key, Members, Parcel, Tasks
+from hmlp.ops.algebra import mask_op
+from hmlp.ops.graph import Op
 from hmlp.ops.kinds import NOMINAL
-from hmlp.problem.sinks import softmax_shares
 from hmlp.programs import reductions
 from hmlp.programs.batches import Batch
 from hmlp.programs.function import Histogram, TopK, check_enough_points, check_reduce, reduced
 from hmlp.programs.monoids import MONOIDS, State
+from hmlp.programs.parts import softmax_of
 from hmlp.programs.program import Program, program_of, traced
 
 
 class _Call(NamedTuple):
     f: Shipped
     reduce: Any
+    mask: Op | None
 
     @property
     def dtypes(self) -> list[np.dtype]:
@@ -35,13 +38,21 @@ class _Call(NamedTuple):
         return [NOMINAL[kind] for kind, _ in self.f.function.form.strong().types]
 
     def program(self, x: np.ndarray, y: np.ndarray, rows: range, columns: range) -> AbstractContextManager[Program]:
-        return program_of(self.f.at(rows, columns), Batch(x, y))
+        return program_of(self.f.at(rows, columns), Batch(x, y), mask=mask_at(self.mask, rows.start, columns.start))
 
 
-def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | None = None) -> Any:
+def pairwise(
+    f: Any,
+    X: Any,
+    Y: Any = None,
+    reduce: str | TopK | Histogram | None = None,
+    *,
+    mask: Any = None,
+    boxsize: Any = None,
+) -> Any:
     """`hmlp.pairwise` on Dask or NumPy arrays, as a lazy Dask array or a tuple of them.
 
-    `f` sees global i and j, and the indices in a result are global. X and Y must be 2-D.
+    `f` and `mask` see global i and j, and the indices in a result are global. X and Y must be 2-D.
 
     Examples
     --------
@@ -51,11 +62,11 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     >>> pairwise(lambda x, y: y - x, X, reduce="sum").compute()[0]
     array([ 9., 12.])
     """
-    check_reduce(reduce)
+    check_reduce(reduce, mask=mask)
     X, Y = as_sources(X, Y)
     batch = Batch(stand_in(X), stand_in(Y))
     check_enough_points(reduce, batch)
-    call = _Call(shipped(traced(f, batch.x, batch.y), len(X), len(Y)), reduce)
+    call = _Call(shipped(traced(f, batch.x, batch.y, boxsize=boxsize), len(X), len(Y)), reduce, mask_op(mask))
     # A call without points checks f against the reduction, and shows the form of the result.
     nothing = reduced(call.f.at(range(0), range(0)), Batch(stand_in(X)[:0], stand_in(Y)[:0]), reduce)
     members = nothing if isinstance(nothing, tuple) else (nothing,)
@@ -99,7 +110,7 @@ def _blocks_of_result(tasks: Tasks, blocks: Blocks, reduce: Any) -> tuple[dict[A
 
 
 def _tile(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
-    result = reduced(call.f.at(rows, columns), Batch(x, y), call.reduce)
+    result = reduced(call.f.at(rows, columns), Batch(x, y), call.reduce, mask_at(call.mask, rows.start, columns.start))
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -133,9 +144,7 @@ def _softmax_part(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -
 
 
 def _merge_softmax(call: _Call, *parts: Members) -> Members:
-    peaks, sums, means = map(np.stack, zip(*parts, strict=True))
-    peak, total, shares = softmax_shares(peaks, sums)
-    return peak, total, (shares * sums * means).sum(axis=0)
+    return softmax_of(parts)
 
 
 def _softmax(call: _Call, whole: Members) -> Members:
@@ -149,7 +158,7 @@ def _softmax(call: _Call, whole: Members) -> Members:
 def _candidates(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
     with call.program(x, y, rows, columns) as program:
         keys, indices = reductions.least_keys(program, min(call.reduce.k, len(y)), call.reduce.largest)
-    return keys, indices + columns.start
+    return keys, np.where(indices < 0, -1, indices + columns.start)
 
 
 def _top_k(call: _Call, best: Members) -> Members:

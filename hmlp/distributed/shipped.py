@@ -35,6 +35,11 @@ class Shipped(NamedTuple):
         return self.function._replace(op=op)
 
 
+def mask_at(mask: Op | None, i: int, j: int) -> Op | None:
+    """For the block whose first pair is (i, j)."""
+    return mask and reindexed(mask, {"i": i, "j": j})
+
+
 def shipped(function: Traced, m: int, n: int) -> Shipped:
     """For X of m points and Y of n."""
     counts, op = {"i": m, "j": n, "batch": 1}, function.op

@@ -13,7 +13,7 @@ from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
-from hmlp.pairs.measure import users_measure
+from hmlp.pairs.measure import users_measure, with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_batch, point_sets, result_dtype
 from hmlp.pairs.results import BatchDestination, destination, rounded, store
@@ -23,7 +23,9 @@ from hmlp.programs.batches import Batch, is_batch
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
 
-def kernel_matrix(X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = None, **params: Any) -> Array:
+def kernel_matrix(
+    X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = None, boxsize: Any = None, **params: Any
+) -> Array:
     """The kernel's value for every pair of points.
 
     Parameters
@@ -38,6 +40,9 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = N
         "multiquadric" and "coulomb"; or your own, as a function ``f(x, y)`` of two points or a `Metric`.
     out : (..., m, n) array, optional
         Receives the result. If it is of a wider float dtype, a named kernel is computed in that.
+    boxsize : float or array_like of shape (d,), optional
+        The period of all coordinates, or of each, with inf for none. y stands for its image nearest to x.
+        A named kernel must be a function of x - y.
     **params
         The kernel's `gamma`, `degree`, `coef0` or `nu`. In a radial kernel `gamma` may have one value for
         each row of `Y`. A function gets them as keywords.
@@ -58,6 +63,7 @@ def kernel_matrix(X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = N
     array([[1.  , 0.75, 0.  ],
            [0.  , 0.75, 0.  ]])
     """
+    params = with_boxsize(params, boxsize)
     if is_batch(X, Y):
         with point_batch(X, Y, distinct=True) as batch:
             return _matrices(batch, kernel, params, out)
@@ -96,6 +102,7 @@ def kernel_sum(
     normalize: bool = False,
     exclude_self: bool = False,
     mask: Any = None,
+    boxsize: Any = None,
     **params: Any,
 ) -> Array:
     """The product of the kernel matrix with `weights`, without forming the matrix.
@@ -123,7 +130,7 @@ def kernel_sum(
         Leaves out the term with j = i. Needs m = n.
     mask : callable, optional
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
-    **params
+    boxsize, **params
         As for `kernel_matrix`.
 
     Returns
@@ -142,6 +149,7 @@ def kernel_sum(
     >>> hmlp.kernel_sum([[1000.0]], [[0.0], [1.0]], [5.0, 7.0], normalize=True)
     array([7.])
     """
+    params = with_boxsize(params, boxsize)
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
@@ -158,7 +166,14 @@ def kernel_sum(
 
 
 def kernel_logsumexp(
-    X: Any, Y: Any = None, log_weights: Any = None, kernel: Choice = "rbf", *, mask: Any = None, **params: Any
+    X: Any,
+    Y: Any = None,
+    log_weights: Any = None,
+    kernel: Choice = "rbf",
+    *,
+    mask: Any = None,
+    boxsize: Any = None,
+    **params: Any,
 ) -> Any:
     """The logarithm of `kernel_sum`, which does not underflow however far the points are.
 
@@ -177,7 +192,7 @@ def kernel_logsumexp(
         As for `kernel_matrix`. Your own kernel gives its value, not its logarithm.
     mask : callable, optional
         As for `kernel_sum`.
-    **params
+    boxsize, **params
         As for `kernel_matrix`.
 
     Returns
@@ -192,6 +207,7 @@ def kernel_logsumexp(
     >>> hmlp.kernel_logsumexp([[0.0], [1000.0]], [[0.0], [100.0]], gamma=1)
     array([      0., -810000.])
     """
+    params = with_boxsize(params, boxsize)
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         _, logs = checked_weights(X, Y, None, log_weights, batch=batch)

@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from hmlp.gate.arrays import as_array
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
+from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_sets
 from hmlp.pairs.results import rounded
@@ -31,7 +32,7 @@ class KernelOperator(LinearOperator):
         As for `kernel_matrix`.
     shift : scalar, default 0
         Added to the diagonal. Any other value than 0 needs m = n.
-    **params
+    boxsize, **params
         As for `kernel_matrix`.
 
     Examples
@@ -47,8 +48,10 @@ class KernelOperator(LinearOperator):
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
-    def __init__(self, X: Any, Y: Any = None, kernel: Choice = "rbf", *, shift: Any = 0, **params: Any) -> None:
-        X, Y = point_sets(X, Y)
+    def __init__(
+        self, X: Any, Y: Any = None, kernel: Choice = "rbf", *, shift: Any = 0, boxsize: Any = None, **params: Any
+    ) -> None:
+        (X, Y), params = point_sets(X, Y), with_boxsize(params, boxsize)
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")
         if shift.ndim:

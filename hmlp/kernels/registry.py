@@ -16,15 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.gate.box import Box
 from hmlp.kernels.exponents import split_exponent
 from hmlp.kernels.terms import Kernel, Term
 from hmlp.kernels.weights import per_row
 from hmlp.pairs.embeddings import directions
 from hmlp.pairs.euclidean import safe_range
 from hmlp.pairs.formula import Formula, Space
-from hmlp.pairs.measure import built_in_measure, users_measure
+from hmlp.pairs.measure import built_in_measure, split_box, users_measure
 from hmlp.pairs.metric import Metric
-from hmlp.pairs.metrics import cityblock, euclidean, inner_product, sqeuclidean
+from hmlp.pairs.metrics import OF_DIFFERENCES, cityblock, euclidean, inner_product, sqeuclidean
 from hmlp.pairs.names import Registry, parameters
 from hmlp.pairs.points import first_row_where, magnitudes, result_dtype, working_dtype
 from hmlp.problem.pairing import Pairing
@@ -47,11 +48,14 @@ class Pairs(NamedTuple):
     rescaled: bool  # Whether values matter that are beyond the dtype.
     batch: Batch | None = None  # If there is one, X and Y are its flat points.
     guarded: bool = False  # Whether distances matter whose squares are beyond the dtype.
+    box: Box | None = None
 
     def kernel(
         self, metric: Callable[..., Formula], scale: Any = None, *, factor: Profile = None, exponent: Profile = None
     ) -> Kernel:
         """factor(s) * exp(exponent(s)), where s is the metric's value times `scale`. No exponent may be positive."""
+        if self.box is not None and metric not in OF_DIFFERENCES:
+            raise ValueError("boxsize needs a kernel that is a function of x - y, such as 'rbf', but this one is not")
         rate = None if scale is None else scale.astype(self.dtype)
 
         def term(profile: Profile) -> Term | None:
@@ -61,7 +65,7 @@ class Pairs(NamedTuple):
                 return profile and (lambda t, i, j: profile(rate[j] * t))
             return profile and (lambda t, i, j: profile(rate * t))
 
-        measure = built_in_measure(metric, {}, self.X, self.Y, at_least=self.dtype)
+        measure = built_in_measure(metric, {}, self.X, self.Y, at_least=self.dtype, box=self.box)
         measured = measure.pairing(*measure.pair(self.X, self.Y), guarded=self.guarded, batch=self.batch)
         return Kernel(measured, self.dtype, term(factor), term(exponent), decays=True)
 
@@ -228,12 +232,13 @@ def describe(
     """The kernel on checked points, and the dtype of its sums with `weights`.
 
     `rescaled` says that values too small for the dtype will count, and with them huge distances. With a `batch`,
-    X and Y are its flat points.
+    X and Y are its flat points. `params` may have a boxsize.
     """
     given = [w for w in weights if w is not None]
     if not isinstance(kernel, str):
         measure = users_measure(kernel, params, X, Y, "kernel")
         return _users(measure.pairing(*measure.pair(X, Y), batch=batch), given, rescaled)
+    params, box = split_box(params, X, Y)
     definition, dtype = KERNELS.find(kernel, params), result_dtype(X, Y, *given)
     defaults, gamma = parameters(definition), np.float64(1)
     if "gamma" in defaults:
@@ -247,7 +252,7 @@ def describe(
             return True
         return (rescaled or not gamma.all()) and pairs.may_overflow()
 
-    pairs = Pairs(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled, batch)
+    pairs = Pairs(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled, batch, box=box)
     return definition(pairs.protected(is_at_risk), **params), dtype
 
 

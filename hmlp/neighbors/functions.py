@@ -15,7 +15,7 @@ from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed
 from hmlp.packing.panels import prepack
-from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for
+from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for, with_boxsize
 from hmlp.pairs.metric import Choice, FunctionMetric
 from hmlp.pairs.points import first_row_where, point_batch, point_sets
 from hmlp.pairs.results import HALF_LIMIT, rounded
@@ -42,6 +42,7 @@ def knn(
     metric: Choice = "euclidean",
     *,
     mask: Any = None,
+    boxsize: Any = None,
     **params: Any,
 ) -> Any:
     """Find the k rows of Y nearest to each row of X, exactly.
@@ -54,7 +55,7 @@ def knn(
         The points to search. By default they are X, and each point is left out of its own list. Leading axes
         broadcast, and a list is a ragged batch that gives a list of (distances, indices).
     k : int, default 1
-    metric, **params
+    metric, boxsize, **params
         As for `cdist`. With "inner_product", greater is nearer. Defaults for `V` and `VI` come from Y alone.
     mask : callable, optional
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
@@ -77,6 +78,7 @@ def knn(
     >>> hmlp.knn([[0.0]], [[1.0], [-1.0], [3.0], [0.5]], k=3)
     (array([[0.5, 1. , 1. ]]), array([[3, 0, 1]]))
     """
+    params = with_boxsize(params, boxsize)
     if is_batch(X, Y):
         with point_batch(X, Y) as batch:
             return _nearest_in_batch(batch, Y is None, k, metric, params, mask_op(mask))
@@ -90,13 +92,14 @@ def radius_neighbors(
     radius: ArrayLike,
     metric: Choice = "euclidean",
     mask: Any = None,
+    boxsize: Any = None,
     **params: Any,
 ) -> csr_array:
     """Find the rows of Y within a distance of each row of X, exactly.
 
     Parameters
     ----------
-    X, Y, metric, mask, **params
+    X, Y, metric, mask, boxsize, **params
         As for `knn`, without batches.
     radius : float or array_like of shape (m,)
         The greatest distance to include, for all queries or for each. With "inner_product", the least value.
@@ -113,7 +116,7 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([0, 2], [1.0, 0.0])
     """
-    return _within(*_single_use(X, Y, metric, params), radius, mask_op(mask))
+    return _within(*_single_use(X, Y, metric, with_boxsize(params, boxsize)), radius, mask_op(mask))
 
 
 class Neighbors:
@@ -124,7 +127,7 @@ class Neighbors:
     Parameters
     ----------
     Y : array_like of shape (n, d)
-    metric, **params
+    metric, boxsize, **params
         As for `knn`.
 
     Examples
@@ -139,13 +142,15 @@ class Neighbors:
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
-    def __init__(self, Y: ArrayLike, metric: Choice = "euclidean", **params: Any) -> None:
+    def __init__(self, Y: ArrayLike, metric: Choice = "euclidean", *, boxsize: Any = None, **params: Any) -> None:
         points = as_points(Y, "Y")
         self._points = points.astype(native(points.dtype), order="C")
         self._metric = metric
         self._params = {
-            name: as_array(value, name).copy() if name in ARRAY_PARAMETERS and value is not None else value
-            for name, value in params.items()
+            name: as_array(value, name).copy()
+            if name in (*ARRAY_PARAMETERS, "boxsize") and value is not None
+            else value
+            for name, value in with_boxsize(params, boxsize).items()
         }
         self._searches: dict[tuple[np.dtype, bool], Search] = {}
         refuse_nan(metric, "Y", self._points)

@@ -28,6 +28,7 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Nearest, Store
 from hmlp.programs.batches import Batch
+from hmlp.programs.parts import sort_rows
 from hmlp.run import run
 
 LEAST_QUERIES = 48  # Fewer do not repay a sieve's extra passes over Y.
@@ -175,15 +176,6 @@ def _of_candidates(algebra: Algebra, X: Points, Y: Points, indices: np.ndarray) 
     out = np.broadcast_to(distances.ravel(), (queries, distances.size))
     run(Problem(algebra, X.operand(), Y.operand().picked(indices.ravel()), Store((out,)), domain=domain))
     return distances
-
-
-def sort_rows(distances: np.ndarray, indices: np.ndarray) -> None:
-    """Orders each query's neighbours by distance and then by index, in place."""
-    before, after = distances[:, :-1], distances[:, 1:]
-    ordered = (before < after) | ((before == after) & (indices[:, :-1] < indices[:, 1:]))
-    rows = np.flatnonzero(~ordered.all(axis=1))
-    order = rows[:, None], np.lexsort((indices[rows], distances[rows]))
-    distances[rows], indices[rows] = distances[order], indices[order]
 
 
 def _keep_best(candidates: Candidates, sink: Nearest) -> np.ndarray:

@@ -21,6 +21,7 @@ class Space(NamedTuple):
     given: tuple[np.dtype, np.dtype]  # The dtypes of X and Y.
     population: tuple[Array, ...]  # For a metric that takes V or VI: the point sets to estimate it from, Y last.
     coordinates: np.dtype  # The dtype in which ops see the points: `dtype`, or `WIDE`.
+    is_periodic: bool = False  # Whether each `difference` of the ops will be wrapped into a box.
 
     @property
     def difference(self) -> Callable[[Any, Any], Any]:

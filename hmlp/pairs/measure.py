@@ -1,6 +1,7 @@
 """Binds a metric and its parameters to the dtypes of two point sets, and poses its problems.
 
-Every function of two point sets gets its `Pairing` from a `Measure`.
+Every function of two point sets gets its `Pairing` from a `Measure`. The `params` that these functions take are the
+metric's own, and `boxsize` if there is one.
 """
 
 from __future__ import annotations
@@ -13,16 +14,18 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.box import Box, checked_box
 from hmlp.ops import kinds
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Algebra, Shortcut
 from hmlp.ops.limits import CACHED_TRACES
+from hmlp.ops.periodic import algebra_in_box
 from hmlp.ops.trace import Traced
 from hmlp.ops.vectors import Vector
 from hmlp.pairs.estimates import ESTIMATED
 from hmlp.pairs.formula import Formula, Space
 from hmlp.pairs.metric import FunctionMetric, Metric, algebra_of
-from hmlp.pairs.metrics import METRICS
+from hmlp.pairs.metrics import METRICS, OF_DIFFERENCES
 from hmlp.pairs.names import parameters
 from hmlp.pairs.points import magnitudes, on_host, result_dtype, working_dtype
 from hmlp.pairs.wide import WIDE, is_wide, widened
@@ -84,6 +87,7 @@ class Measure:
     coordinates: np.dtype | None = None  # As in `Space`.
     columns: np.ndarray | None = None  # The coordinates that count, unless all do.
     trace: Callable[..., Algebra] = algebra_of  # Or a function that wraps it.
+    box: Box | None = None
 
     def points(self, array: Array) -> Points:
         if self.columns is not None:
@@ -100,6 +104,8 @@ class Measure:
 
     def is_in_safe_range(self, a: Points, b: Points) -> bool:
         limits = self.formula.safe_range
+        if self.box is not None and (self.box.periods < limits[0]).any():
+            return False
         return a.lies_within(limits, len(b)) and b.lies_within(limits, len(a))
 
     def algebra(self, a: Points, b: Points, dtype: Any = None, *, guarded: bool = True) -> Algebra:
@@ -110,14 +116,15 @@ class Measure:
         ops = self.formula.ops
         if self.formula.unguarded and (not guarded or self.is_in_safe_range(a, b)):
             ops = self.formula.unguarded
-        return self.trace(ops, a.dtype, b.dtype, self.dtype if dtype is None else dtype)
+        algebra = self.trace(ops, a.dtype, b.dtype, self.dtype if dtype is None else dtype)
+        return algebra if self.box is None else algebra_in_box(algebra, self.box, sees_images=self.dtype is None)
 
     def pairing(
         self, a: Points, b: Points, dtype: Any = None, *, guarded: bool = True, batch: Batch | None = None
     ) -> Pairing:
         """The metric of those points, with `dtype` and `guarded` as above. With a batch, they are its flat ones."""
         if isinstance(ops := self.formula.ops, FunctionMetric):
-            return _of_function(ops, batch or Batch(a.array, b.array), dtype)
+            return _of_function(ops, batch or Batch(a.array, b.array), self.dtype if dtype is None else dtype, self.box)
         pairing = self.by_algebra(self.algebra(a, b, dtype, guarded=guarded), a, b)
         return pairing if batch is None else batch.spread(pairing)
 
@@ -134,12 +141,26 @@ class Measure:
         return Shortcut(cheap.fold.step, prepare_op(lambda x: ~np.isfinite(x), (dtype,)))
 
 
-def _of_function(metric: FunctionMetric, batch: Batch, dtype: Any) -> Pairing:
-    with program_of(metric.function, batch, metric.noun, most_arguments=2) as program:
+def _of_function(metric: FunctionMetric, batch: Batch, dtype: Any, box: Box | None) -> Pairing:
+    boxsize = None if box is None else box.periods
+    with program_of(metric.function, batch, metric.noun, most_arguments=2, boxsize=boxsize) as program:
         if program.is_tuple or type(value := program.members[0]) is Vector:
             raise TypeError(f"{metric.noun} must give one number; hmlp.pairwise takes tuples and vectors")
         dtype = dtype_of(value) if dtype is None else np.dtype(dtype)
         return paired(program, [program.r.force(value, kinds.of_dtype(dtype, "out"))], [dtype])
+
+
+def with_boxsize(params: dict[str, Any], boxsize: Any) -> dict[str, Any]:
+    """The `params` for the functions below."""
+    return params if boxsize is None else params | {"boxsize": boxsize}
+
+
+def split_box(params: Mapping[str, Any], X: Array, Y: Array) -> tuple[Mapping[str, Any], Box | None]:
+    """The metric's or the kernel's own parameters, and the checked box."""
+    if "boxsize" not in params:
+        return params, None
+    own = dict(params)
+    return own, checked_box(own.pop("boxsize"), (X.shape[1], Y.shape[1]), (X.dtype, Y.dtype))
 
 
 def measure_for(
@@ -147,7 +168,11 @@ def measure_for(
 ) -> Measure:
     """For the arguments of `cdist`. The last two matter only to a built-in metric."""
     if isinstance(metric, str):
-        return built_in_measure(METRICS.find(metric, params), params, X, Y, population, at_least)
+        params, box = split_box(params, X, Y)
+        definition = METRICS.find(metric, params)
+        if box is not None and definition not in OF_DIFFERENCES:
+            raise ValueError(f"boxsize needs a metric that is a function of x - y, but {metric!r} is not")
+        return built_in_measure(definition, params, X, Y, population, at_least, box)
     return users_measure(metric, params, X, Y)
 
 
@@ -164,16 +189,21 @@ def goes_by_members(metric: Any, batch: Batch) -> bool:
 
 
 def users_measure(metric: Any, params: Mapping[str, Any], X: Array, Y: Array, noun: str = "metric") -> Measure:
-    """For whatever was passed as a metric or a kernel and is not a name. Its ops see X and Y as they are."""
+    """For whatever was passed as a metric or a kernel and is not a name. Its ops see X and Y as they are.
+
+    In a box they see floats.
+    """
+    params, box = split_box(params, X, Y)
     if isinstance(metric, Traced) or (callable(metric) and not isinstance(metric, Metric)):
-        return Measure(Formula(FunctionMetric(function=with_params(metric, params), noun=noun)))
+        return Measure(Formula(FunctionMetric(function=with_params(metric, params), noun=noun)), box=box)
     if not isinstance(metric, Metric):
         raise TypeError(
             f"{noun} must be a name, a function of two points or an hmlp.Metric, not {type(metric).__name__}"
         )
     for name in params:
         raise TypeError(f"a Metric takes no parameter {name!r}; let its ops capture the value")
-    return Measure(Formula(metric), trace=_kernel_algebra if noun == "kernel" else algebra_of)
+    trace = _kernel_algebra if noun == "kernel" else algebra_of
+    return Measure(Formula(metric), coordinates=None if box is None else box.dtype, trace=trace, box=box)
 
 
 def with_params(function: Any, params: Mapping[str, Any]) -> Any:
@@ -195,6 +225,7 @@ def built_in_measure(
     Y: Array,
     population: tuple[Array, ...] = (),
     at_least: Any = None,
+    box: Box | None = None,
 ) -> Measure:
     """`population` is as in `Space`. The results are `at_least` as precise as that dtype."""
     arrays = {
@@ -207,20 +238,22 @@ def built_in_measure(
         dtype = np.promote_types(dtype, at_least)
     working = working_dtype(dtype, X.shape[1])
     coordinates = WIDE if is_wide(X) or (Y is not X and is_wide(Y)) else working
-    space = Space(X.shape[1], working, (X.dtype, Y.dtype), (), coordinates)
+    space = Space(X.shape[1], working, (X.dtype, Y.dtype), (), coordinates, box is not None)
     if not params and ESTIMATED.isdisjoint(parameters(definition)):
-        return Measure(_remembered_formula(definition, space), dtype, coordinates, trace=_remembered_algebra)
+        return Measure(_remembered_formula(definition, space), dtype, coordinates, trace=_remembered_algebra, box=box)
     arrays, columns = {name: array.astype(working) for name, array in arrays.items()}, None
     if "w" in arrays and not arrays["w"].all():  # A weight of 0 leaves a coordinate out, whatever it holds.
         columns = np.flatnonzero(arrays["w"])
         space, arrays["w"] = space._replace(dimension=len(columns)), arrays["w"][columns]
+        box = box and box._replace(periods=box.periods[columns])
     formula = _formula(definition, space._replace(population=population), **{**params, **arrays})
-    return Measure(formula, dtype, coordinates, columns)
+    return Measure(formula, dtype, coordinates, columns, box=box)
 
 
 def _formula(definition: Callable[..., Formula], space: Space, **params: Any) -> Formula:
     formula = definition(space, **params)
-    if space.coordinates == WIDE and formula.embed is None:  # The quicker ways need plain floats.
+    # The quicker ways need plain floats, and plain differences.
+    if (space.coordinates == WIDE and formula.embed is None) or space.is_periodic:
         return formula._replace(quadratic=None, finite_op1=None)
     return formula
 

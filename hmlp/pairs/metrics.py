@@ -2,7 +2,8 @@
 
 A metric is a function of the `Space` and of its own parameters that returns a `Formula`. Registering it
 under its names makes it work in every function. A parameter named w, V or VI arrives as a checked NumPy array,
-and coordinates of weight 0 are already gone. Ops subtract coordinates by `Space.difference`.
+and coordinates of weight 0 are already gone. Ops subtract coordinates by `Space.difference`. A metric that
+is a function of those differences is named in `OF_DIFFERENCES`, and then works in a periodic box.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ from hmlp.gate.arrays import native
 from hmlp.pairs import embeddings, estimates
 from hmlp.pairs.euclidean import guarded_euclidean, safe_range, squared_difference
 from hmlp.pairs.formula import Formula, Quadratic, Space
-from hmlp.pairs.metric import Metric
+from hmlp.pairs.metric import FunctionMetric, Metric
 from hmlp.pairs.names import Registry
-from hmlp.pairs.points import magnitudes
-from hmlp.pairs.wide import WIDE, widened
+from hmlp.pairs.points import central_point, magnitudes
+from hmlp.pairs.wide import WIDE, displacements, widened
 
 Weights = np.ndarray | None
 
@@ -89,9 +90,24 @@ def _in_float64(space: Space) -> Space:
 @metric("mahal", "mah")
 def mahalanobis(space: Space, VI: Weights = None) -> Formula:
     VI = estimates.default("VI", space.population) if VI is None else VI
+    if space.is_periodic:
+        return _periodic_mahalanobis(space, VI.astype(np.float64))
     embed, signs = embeddings.whitening(VI, space.population[-1])
     formula = euclidean(_in_float64(space), signs)._replace(embed=embed)
     return formula if signs is None else formula._replace(quadratic=None)
+
+
+def _periodic_mahalanobis(space: Space, VI: np.ndarray) -> Formula:
+    """The box has the original axes, so the points cannot be whitened ahead."""
+
+    def distance(x: Any, y: Any) -> Any:
+        d = x - y
+        return np.sqrt(d @ (VI @ d))
+
+    origin = np.zeros(space.dimension)
+    if space.coordinates == WIDE:
+        origin = central_point(space.population[-1], origin.dtype)
+    return Formula(FunctionMetric(function=distance, noun="metric"), lambda points: displacements(points, origin))
 
 
 def _as_stored(marker: Any, given: np.dtype, space: Space) -> Any:
@@ -302,10 +318,14 @@ def _both_and_one(x: Any, y: Any) -> Any:
 
 @metric("matching", "hamm", "ha", "h")
 def hamming(space: Space, w: Weights = None, packed: bool = False) -> Formula:
-    if packed or all(dtype.kind == "b" for dtype in space.given):
+    if packed and space.is_periodic:
+        raise ValueError("boxsize cannot be combined with packed=True, whose words are not coordinates")
+    if packed or (all(dtype.kind == "b" for dtype in space.given) and not space.is_periodic):
         return _counting(space, w, lambda x, y: (x ^ y,), lambda total, one: _share(one, total), packed)
-    total, real = _total(space, w), space.dtype.type
+    total, real, difference = _total(space, w), space.dtype.type, space.difference
     differs = lambda x, y: real(1) if x != y else real(0)
+    if space.is_periodic:
+        differs = lambda x, y: real(1) if x != y and difference(x, y) != 0 else real(0)
     return Formula(Metric(_weighted(differs, w), opkernel=lambda v: _share(v, total)))
 
 
@@ -341,3 +361,16 @@ def yule(space: Space, w: Weights = None) -> Formula:
         return _share(2 * discord, both * max(total - both - first - second, 0) + discord)
 
     return _counting(space, w, lambda x, y: (x & y, x & ~y, ~x & y), distance)
+
+
+OF_DIFFERENCES = {
+    euclidean,
+    sqeuclidean,
+    seuclidean,
+    mahalanobis,
+    nan_euclidean,
+    cityblock,
+    chebyshev,
+    minkowski,
+    hamming,
+}

@@ -76,7 +76,15 @@ class Histogram:
         object.__setattr__(self, "edges", edges)
 
 
-def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | None = None, *, mask: Any = None) -> Any:
+def pairwise(
+    f: Any,
+    X: Any,
+    Y: Any = None,
+    reduce: str | TopK | Histogram | None = None,
+    *,
+    mask: Any = None,
+    boxsize: Any = None,
+) -> Any:
     """A function of two whole points, for every pair of a row of X and a row of Y.
 
     Parameters
@@ -93,6 +101,8 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
         the values under softmax(score), where `f` gives (score, value). No reduction forms the matrix.
     mask : callable, optional
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist. Needs `reduce`.
+    boxsize : float or array_like of shape (d,), optional
+        The period of all coordinates, or of each, with inf for none. y stands for its image nearest to x.
 
     Returns
     -------
@@ -116,18 +126,18 @@ def pairwise(f: Any, X: Any, Y: Any = None, reduce: str | TopK | Histogram | Non
     check_reduce(reduce, mask=mask)
     batches, mask = alike(X, Y), mask_op(mask)
     if len(batches) == 1:
-        return _of_batch(f, batches[0], reduce, mask)
+        return _of_batch(f, batches[0], reduce, mask, boxsize)
     results: dict[int, Any] = {}
     for batch in batches:
-        results.update(zip(batch.numbers.tolist(), _of_batch(f, batch, reduce, mask), strict=True))
+        results.update(zip(batch.numbers.tolist(), _of_batch(f, batch, reduce, mask, boxsize), strict=True))
     return [results[number] for number in range(len(results))]
 
 
-def _of_batch(f: Any, batch: Batch, reduce: Any, mask: Op | None) -> Any:
+def _of_batch(f: Any, batch: Batch, reduce: Any, mask: Op | None, boxsize: Any) -> Any:
     if batch.is_ragged and not batch.count:
         return []
     check_enough_points(reduce, batch)
-    return reduced(f, batch, reduce, mask)
+    return reduced(f, batch, reduce, mask, boxsize)
 
 
 def check_enough_points(reduce: Any, batch: Batch) -> None:
@@ -137,11 +147,11 @@ def check_enough_points(reduce: Any, batch: Batch) -> None:
         )
 
 
-def reduced(f: Any, batch: Batch, reduce: Any, mask: Op | None = None) -> Any:
+def reduced(f: Any, batch: Batch, reduce: Any, mask: Op | None = None, boxsize: Any = None) -> Any:
     """`pairwise` for checked arguments."""
     if isinstance(reduce, Histogram):
         batch.cut_into_blocks(batch.rows * len(reduce.edges) // _ALL_BINS)
-    with program_of(f, batch, mask=mask) as program:
+    with program_of(f, batch, mask=mask, boxsize=boxsize) as program:
         if reduce is None:
             return reductions.every_pair(program)
         if isinstance(reduce, TopK):

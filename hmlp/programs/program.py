@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.box import checked_box
 from hmlp.gate.outputs import allocate
 from hmlp.microkernels.lower import cost
 from hmlp.ops import kinds
@@ -23,6 +24,7 @@ from hmlp.ops.graph import Algebra, Fold, Op
 from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import MAX_UNROLLED
 from hmlp.ops.loops import Dependence, descend, substituted
+from hmlp.ops.periodic import as_seen, function_in_box
 from hmlp.ops.recorder import Recorder
 from hmlp.ops.rewrite import identity
 from hmlp.ops.signs import simplified_by_signs
@@ -40,7 +42,7 @@ _WHAT_WORKS = (
 )
 
 
-def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -> Traced:
+def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5, *, boxsize: Any = None) -> Traced:
     """The user's function of two points like those. `name` is the argument that it was given as."""
     if isinstance(f, Traced):
         return f
@@ -48,7 +50,8 @@ def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -
         Point(side, kinds.of_dtype(points.dtype, "the points' dtype"), points.width)
         for side, points in (("row", X), ("column", Y))
     )
-    arguments = (("x", x), ("y", y), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
+    box = checked_box(boxsize, (X.width, Y.width), (X.dtype, Y.dtype))
+    arguments = (("x", as_seen(x, box)), ("y", as_seen(y, box)), ("i", INDEX), ("j", INDEX), ("batch", INDEX))
     forms = [form for form in ("(x, y)", "(x, y, i, j)", "(x, y, i, j, batch)") if form.count(",") < most_arguments]
     count = arity(f, name)
     count = 2 if count == -1 else count
@@ -61,14 +64,14 @@ def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5) -
         raise TypeError(f"{name} reads a device array, but a function of points runs on the CPU; copy it to the host")
     for message in found.cautions:
         caution(message)
-    return found
+    return found if box is None else found._replace(op=function_in_box(found.op, box, x, y))
 
 
 @contextmanager
 def program_of(
-    f: Any, batch: Batch, name: str = "f", most_arguments: int = 5, *, mask: Op | None = None
+    f: Any, batch: Batch, name: str = "f", most_arguments: int = 5, *, mask: Op | None = None, boxsize: Any = None
 ) -> Iterator[Program]:
-    function = traced(f, batch.x, batch.y, name, most_arguments)
+    function = traced(f, batch.x, batch.y, name, most_arguments, boxsize=boxsize)
     with recording(name) as r:
         yield Program(r, function, batch, mask)
 
