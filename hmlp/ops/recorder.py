@@ -68,6 +68,7 @@ class Recorder(Builder):
         self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
         self.on_vectors: Callable[..., Any]  # Set by the tracer: takes a function, its arguments and its options.
         self.takes_points = False  # Whether the op is given whole points.
+        self.is_limited = False  # Whether `MAX_NODES` applies: to an op, but not to what is built from its graph.
         self.paths = 1
         self._slots: dict[Hashable, int] = {}
         self._alive: list[Any] = []  # Objects whose ids are keys.
@@ -91,7 +92,7 @@ class Recorder(Builder):
         raise Untraceable(self.refusal)
 
     def check_size(self) -> None:
-        if len(self.nodes) > MAX_NODES:
+        if self.is_limited and len(self.nodes) > MAX_NODES:
             self.refuse(f"it has more than {MAX_NODES} operations")
 
     def decide(self, condition: int) -> bool:

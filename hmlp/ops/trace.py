@@ -116,6 +116,7 @@ def _attempt(
 ) -> Traced | str:
     try:
         with recording(name) as r:
+            r.is_limited = True
             mirror = standins.Tracing(r, sealed, keeps_floats)
             return _trace(r, standins.runnable(op, mirror), arguments, target)
     except Untraceable as refusal:

@@ -14,7 +14,7 @@ from hmlp.ops.compose import fused
 from hmlp.ops.graph import Algebra, Fold
 from hmlp.ops.kinds import COMPUTED, INT64, NOMINAL
 from hmlp.ops.limits import MAX_UNROLLED
-from hmlp.ops.loops import substituted, with_columns_contiguous
+from hmlp.ops.loops import descend, substituted, with_columns_contiguous
 from hmlp.ops.rewrite import with_bounded_exp
 from hmlp.ops.tables import count_at_most
 from hmlp.ops.vectors import Vector
@@ -191,17 +191,21 @@ def _by_reciprocals(program: Program, member: Any) -> Any:
     """
     r, indices = program.r, program.dependence.indices
 
-    def changed(node: int) -> int:
+    def is_other(node: int) -> bool:
         op, dtype, args, _ = r.nodes[node]
-        if dtype.kind != "f" or not indices(node):
-            return node
-        if op == "divide" and not indices(args[1]):
-            return r.math("multiply", changed(args[0]), r.math("divide", r.const(1, dtype), args[1]))
-        return r.emit(op, dtype, tuple(map(changed, args))) if op in ("multiply", "negative", "select") else node
+        is_last_step = op in ("multiply", "negative", "select") or (op == "divide" and not indices(args[1]))
+        return not (is_last_step and dtype.kind == "f" and indices(node))
 
     if type(member) is not Vector or len(member) < 2:
         return member
-    element = changed(member.element._node)
+    changed: dict[int, int] = {}
+    for node in descend(r.nodes, [member.element._node], is_other)[0]:
+        op, dtype, args, _ = r.nodes[node]
+        args = tuple([changed.get(arg, arg) for arg in args])
+        if op == "divide":
+            op, args = "multiply", (args[0], r.math("divide", r.const(1, dtype), args[1]))
+        changed[node] = r.emit(op, dtype, args)
+    element = changed.get(member.element._node, member.element._node)
     return member if element == member.element._node else Vector(r.symbol(element, member.element._kind), len(member))
 
 

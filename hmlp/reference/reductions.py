@@ -27,6 +27,8 @@ def reduced(reduce: Any, arrays: list[np.ndarray], dtypes: list[np.dtype], is_tu
         if len(arrays) != 2:
             raise TypeError('with reduce="softmax", f must give (score, value)')
         return _softmax(*arrays).astype(_inexact(np.result_type(*dtypes)))
+    if is_tuple and hasattr(reduce, "largest"):
+        raise TypeError("with reduce=TopK, f must give one number, not a tuple")
     results = tuple(_along_j(reduce, array, dtype) for array, dtype in zip(arrays, dtypes, strict=True))
     return results if is_tuple else results[0]
 

@@ -104,6 +104,12 @@ def test_bad_input_is_named(function, arguments, message):
         function((lambda x, y: x @ y) if f is np.dot else f, *rest)
 
 
+@pytest.mark.parametrize("function", [pairwise, pairwise_ref])
+def test_top_k_takes_no_tuple(function):
+    with pytest.raises(TypeError, match="TopK.*tuple"):
+        function(lambda x, y: (x @ y, x[0]), X, Y, TopK(1))
+
+
 def test_differing_lengths_and_unsorted_edges_are_named():
     for f in (lambda x, y: x - y, lambda x, y: x @ y):
         with pytest.raises(ValueError, match="f: .*differing lengths: 5 and 3"):

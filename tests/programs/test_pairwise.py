@@ -123,6 +123,21 @@ def test_each_call_sees_the_current_captured_values():
             assert_as_reference(f, X, Y)
 
 
+def test_a_function_near_the_limit_of_operations():
+    """The program holds several copies of its graph, whose last steps are a long chain with many ways through it."""
+
+    def f(x, y):
+        d = np.sign(x - y)
+        for _ in range(40):
+            d = d * d
+        for _ in range(1500):
+            d = -d
+        return d / 4 * x
+
+    assert_as_reference(f, X[:2], Y[:3], "sum")
+    assert_as_reference(f, np.stack([X[:2]] * 2), Y[:3], "argmax")
+
+
 def test_an_error_is_raised_only_if_a_pair_reaches_it():
     V = Y[:4]
     assert_as_reference(lambda x, y, i, j: V[j] * x if j < 4 else x, X, Y, "sum")
