@@ -173,8 +173,10 @@ def _fold(program: Program, terms: Sequence[tuple[Monoid, State | None]]) -> Fol
         )
         merges += [x._node for x in monoid.merge(state, other)]
         term = term or other
+        # A product of j alone comes rounded from a table, unless Y is broadcast. Layout must not change a bit.
+        fuses = monoid.is_sum and any(str(name).startswith(("i", "x")) for name in program.dependence[term[0]._node])
         steps += [
-            fused(r, new._node, x._node) if monoid.is_sum else new._node
+            fused(r, new._node, x._node) if fuses else new._node
             for new, x in zip(monoid.merge(state, term), term, strict=True)
         ]
         identity += monoid.identity

@@ -56,6 +56,12 @@ def test_a_fold_over_a_shared_point_and_the_batch_scales_a_vector():
         assert_as_reference(lambda x, y, i, j, batch: y * (y @ W[batch]), np.stack([X] * 3), Y, reduce)
 
 
+def test_broadcast_points_give_the_bits_of_their_copy():
+    P, Q, W = np.split(np.random.default_rng(3).normal(size=(60, 5)), [7, 57])
+    f, stack = lambda x, y, i, j, batch: (y * W[batch], x * W[batch]), np.broadcast_to(Q, (3, *Q.shape))
+    assert_array_equal(pairwise(f, P, stack, "sum"), pairwise(f, P, stack.copy(), "sum"))
+
+
 def test_a_member_without_rows_reads_nothing_out_of_range(monkeypatch):
     tables, table = [], Program.table
     monkeypatch.setattr(Program, "table", lambda *arguments: tables.append(table(*arguments)) or tables[-1])
@@ -121,6 +127,21 @@ def test_each_call_sees_the_current_captured_values():
         V, order[:] = V[::-1] + 1, np.roll(order, 1)
         for f in functions:
             assert_as_reference(f, X, Y)
+
+
+@pytest.mark.parametrize("scale", [-3.0, 3.0, 0.0, -0.0, -np.inf, np.nan])
+def test_what_signs_rule_out_follows_the_captured_values(scale):
+    def f(x, y):
+        square = np.sum((x - y) ** 2)
+        return (
+            np.exp(scale * square),
+            np.exp(-square / scale),
+            np.exp(square / (scale * square)),
+            (scale * square) ** 0.5,
+        )
+
+    for found, expected in arrays_in(pairwise(f, X), pairwise_ref(f, X)):
+        assert_allclose(found, expected, rtol=1e-15, atol=1e-323)
 
 
 def test_a_function_near_the_limit_of_operations():
