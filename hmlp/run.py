@@ -1,4 +1,4 @@
-"""The one way into a back end. It makes problems safe against aliasing, and sends each to its device."""
+"""The one way into a back end. It makes problems safe against aliasing, prunes them, and sends each to its device."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra, Native, Op
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Problem
+from hmlp.pruning.plan import Pruning, obstacle, pruning
+from hmlp.pruning.shuffle import shuffled
 
 if TYPE_CHECKING:
     from hmlp.gkmx.report import Plan
@@ -26,22 +28,46 @@ def run(*problems: Problem) -> None:
     A problem's sink may overlap what that problem reads, but nothing of another's. On the CPU, those with
     the same `algebra` object run side by side; they must then differ in their arrays and `first_batch` alone.
     """
+    if len(problems) == 1 and ran_pruned(problems[0]):
+        return
     on_host = []
     for problem in _without_masks(problems):
         captured = _captured(problem)
         problem = _unaliased(problem, captured)
-        if not isinstance(problem.a.arrays[0], np.ndarray):
+        if _is_on_host(problem, captured):
+            on_host.append(shuffled(problem) if problem.sink.selects else problem)
+        else:
             from hmlp.cuda import launch
 
             launch.run(problem)
-        elif captured and not all(isinstance(array, np.ndarray) for array in captured):
-            raise TypeError("an op reads a device array, but the operands are on the host; move one of them")
-        else:
-            on_host.append(problem)
     if len(on_host) == 1:
         return engine.run(on_host)
     with tracking(terms(on_host)):
         engine.run(on_host)
+
+
+def ran_pruned(problem: Problem) -> bool:
+    """Solves the problem if it pays to leave pairs out. For a caller that has a quicker way through all of them."""
+    if problem.mask is None and problem.clouds is None:
+        return False
+    if isinstance(problem.a.arrays[0], np.ndarray) and (plan := _pruning(problem)).run:
+        plan.run()
+        return True
+    return False
+
+
+def _pruning(problem: Problem) -> Pruning:
+    if reason := obstacle(problem):
+        return Pruning(f"no, {reason}")
+    _is_on_host(problem, captured := _captured(problem))
+    return pruning(_unaliased(problem, captured), lambda each: engine.run([each]))
+
+
+def _is_on_host(problem: Problem, captured: tuple[Array, ...]) -> bool:
+    is_on_host = isinstance(problem.a.arrays[0], np.ndarray)
+    if is_on_host and captured and not all(isinstance(array, np.ndarray) for array in captured):
+        raise TypeError("an op reads a device array, but the operands are on the host; move one of them")
+    return is_on_host
 
 
 def _without_masks(problems: Sequence[Problem]) -> Iterator[Problem]:

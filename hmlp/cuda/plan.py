@@ -18,7 +18,8 @@ from hmlp.ops.compose import sum_of_products, weighted_sums
 from hmlp.ops.graph import Algebra, Op
 from hmlp.ops.masks import masked_fold
 from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Reduce, Store, Weigh
+from hmlp.problem.sinks import Reduce, Store
+from hmlp.problem.vector_sinks import Weigh
 
 _WIDEST_LOAD = 16  # Bytes.
 _SHALLOW = 4  # Up to this depth a loop would cost as much as its terms, so each depth gets its own kernel.

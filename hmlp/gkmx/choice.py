@@ -79,13 +79,15 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
     shortcut = problem.shortcut if problem.b.packed is None else None
     step, a, b = _stages(problem, shape)
     usual_step, costs = shortcut.step.graph if shortcut else step, _costs(work, step, b.dtype)
-    is_large = costs.total >= SHAPED_WORK
+    is_large = costs.total >= SHAPED_WORK and not problem.descent
     ending = problem.sink.ending(problem, shape, blocks.tile(cpu.isa, usual_step, b.dtype).lanes if is_large else 0)
     lane, row = (b, a) if ending.lanes_along_j else (a, b)
 
     # A reduction's rounding depends on its tile, so only stores are tuned: a profile changes no result.
     is_tunable = chosen is None and ending.epilogue.streams_out and min(shape[1:]) >= profile.LEAST_EXTENT
     requested = (profile.load().get(profile.kind(usual_step)) if is_tunable else chosen) or Blocking()
+    if problem.descent:
+        requested = Blocking(nr=requested.nr or problem.descent.lanes)
     tile = _tile(cpu, usual_step, ending, lane, row, requested, is_large)
     hazard = shortcut.hazard.graph if shortcut else None
     converters = _converter(lane, hazard, tile.lanes), _converter(row, hazard, tile.rows)
@@ -115,6 +117,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         is_banded=problem.domain.band != ALL_PAIRS,
         reading=reading,
         row_reading=row_reading,
+        descent=problem.descent and (problem.descent.test.graph, problem.descent.leaf),
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
     return Code(kernel, fast_kernel, converters, access, costs, requested)

@@ -67,6 +67,7 @@ def _ops(problem: Problem, plan: Schedule) -> tuple[Op | None, ...]:
         fast,
         algebra.finish,
         algebra.reduce and algebra.reduce.step,
+        problem.descent and problem.descent.test,
     )
 
 

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -18,6 +18,7 @@ from typing import Any
 import numba
 
 from hmlp.gkmx.host_threads import openmp_counts_restored
+from hmlp.gkmx.settings import current
 from hmlp.jit import raw
 from hmlp.jit.compiled import cached
 from hmlp.jit.internals import compiling, threads_have_started
@@ -103,6 +104,20 @@ def on_pool(work: Callable[[int], Any], workers: int) -> None:
     for failure in failures:
         if failure is not None:
             raise failure
+
+
+def in_parallel(work: Callable[[Any], Any], tasks: Sequence[Any]) -> None:
+    """Calls `work`, which releases the GIL, on each task. After an exception no further task begins."""
+    left = iter(tasks)
+
+    def take_all(worker: int) -> None:
+        try:
+            for task in left:
+                work(task)
+        finally:
+            list(left)
+
+    on_pool(take_all, min(current().threads, len(tasks)))
 
 
 def launch(nest: Any, job: int, workers: int, owner: object) -> None:

@@ -13,6 +13,7 @@ from hmlp.gkmx.blocks import ceil_div
 from hmlp.gkmx.plan import Schedule
 from hmlp.gkmx.table import WORKER_BYTES, Entry, Job, Side
 from hmlp.jit.records import offset
+from hmlp.microkernels.descent import root_of
 from hmlp.microkernels.frame import VIEW_BYTES, Slots, View
 from hmlp.packing.panels import packer
 from hmlp.problem.domains import Ranges
@@ -39,6 +40,7 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
     lane, row = sides(problem, plan)
     lane_arrays = lane.arrays if lane.packed is None else (lane.packed,)
     ranges = problem.domain[:3] if type(problem.domain) is Ranges else ()
+    ranges += (problem.descent.walked,) if problem.descent else ()
     return [*(problem.start or ()), *sink.arrays, *lane_arrays, *row.arrays, *lane.picks, *row.picks, *ranges]
 
 
@@ -110,6 +112,8 @@ def _job(plan: Schedule, problem: Problem, sink: Opened) -> Job:
     shared.band_low, shared.band_high = (low, high) if job.lanes_along_j else (-high, -low)
     shared.ahead_bytes, shared.buffer_bytes = _ahead_bytes(plan, problem), scratch.buffer
     shared.sink_extent, shared.sink_routine = sink.extent, sink.routine
+    if problem.descent:
+        shared.root = root_of(problem.shape.n, problem.descent.leaf)
     return job
 
 
@@ -145,6 +149,8 @@ def _address_offsets(job: Job, plan: Schedule, problem: Problem) -> list[int]:
         offsets += [views[side.first_view + source] + offset(View, "picks") for source in range(len(operand.picks))]
     if isinstance(problem.domain, Ranges):
         offsets += [offset(Entry, field) for field in Ranges._fields[:3]]
+    if problem.descent:
+        offsets.append(offset(Entry, "walked"))
     return offsets
 
 

@@ -68,6 +68,7 @@ def _open_task(job: Any, worker: Any, task: int) -> None:
     )
     worker.packed_lanes.block = worker.packed_rows.block = -1
     worker.steps.begin, worker.steps.end = 0, entry.row_edges == 0
+    worker.walked = entry.walked + 8 * i_index if entry.walked else 0
     if entry.row_edges:
         block, ranges = span_at(entry.row_edges + 8 * i_index), span_at(entry.range_edges + 8 * i_index)
         i_span = worker.rows if job.lanes_along_j else worker.lanes
@@ -184,6 +185,9 @@ def _step(job: Any, worker: Any) -> int:
         _pack(job, worker, job.row_side, worker.packed_rows, row, rows)
     tiles = worker.scratch + job.tiles_at + (ic * mc * _blocks(nc, nr) * job.tile_pitch if passes > 1 else 0)
     _sweep_block(job, worker, lane, lanes, row, rows, tiles)
+    if worker.walked:  # The sweeps were descents, which took only some of the rows.
+        rows, frame.walked = frame.walked, 0
+        raw.words(worker.walked)[0] += rows
     elements = max(lanes, nr) * max(rows, job.row_side.sliver_width) + _ELEMENT_OVERHEAD * (lanes + rows)
     return _STEP_OVERHEAD + elements * (depth * job.step_cost + (pc == passes - 1) * job.finish_cost)
 

@@ -74,6 +74,8 @@ def _column_parts(problem: Problem, shape: Shape, work: int, workers: int) -> in
 
 def _blocks(code: Code, cpu: Cpu, lanes: int, rows: int, depth: int, tiles_bytes: int) -> Blocks:
     kernel, costs, requested = code.kernel, code.costs, code.requested
+    if kernel.descent:  # One sweep has all the rows.
+        return Blocks(round_up(rows, kernel.rows), kernel.lanes, 1)
     mc, nc, kc = blocks.blocks(cpu, kernel, depth)
     if kernel.reading == "runs":  # A few long runs side by side are what a hardware prefetcher follows best.
         nc, kc = 4096, 12
@@ -117,7 +119,7 @@ def _scratch(code: Code, cpu: Cpu, sizes: Blocks, waiting_rows: int) -> Scratch:
     stage = round_up(max([cpu.l2 // 8, *slivers]) + OVERRUN, 64)
     regions = (
         (nc if code.lane_access == table.PACK else kernel.lanes) * kc * kernel.lane_dtype.itemsize + OVERRUN,
-        mc * kc * kernel.row_dtype.itemsize + OVERRUN,
+        (0 if kernel.descent else mc) * kc * kernel.row_dtype.itemsize + OVERRUN,
         waiting_rows * nc // kernel.lanes * kernel.pitch,
         buffer,
         stage * max((len(c.sources) for c in converters), default=0),

@@ -88,6 +88,7 @@ class Entry(Structure):
     row_edges: Address  # These are the arrays of `Ranges`, or 0. Its blocks are then the tasks along i.
     range_edges: Address
     columns: Address
+    walked: Address  # For a descent: each block's work. Otherwise 0.
 
 
 @record
@@ -118,6 +119,7 @@ class Worker(Structure):
     depth: Span
     packed_lanes: Packed
     packed_rows: Packed
+    walked: Address  # The current block's word of `Entry.walked`, or 0.
     done: int  # Terms, for the progress bar.
 
 

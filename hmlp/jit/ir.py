@@ -8,7 +8,7 @@ no instruction carries a fast-math flag, and no text of the user's ever reaches 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 from typing import Any
@@ -299,6 +299,15 @@ class Function:
         self.line(f"br {index < stop}, label %{body}, label %{after}\n{body}:")
         yield index
         counter.set(self.emit(I64, 1, f"add nsw {index}, {step}"))
+        self._close(begin, f"br label %{head}\n{after}:")
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Runs the enclosed code for as long as the scalar bool that `condition` writes holds."""
+        head, body, after, begin = self._fresh(), self._fresh(), self._fresh(), len(self._body)
+        self.line(f"br label %{head}\n{head}:")
+        self.line(f"br {condition()}, label %{body}, label %{after}\n{body}:")
+        yield
         self._close(begin, f"br label %{head}\n{after}:")
 
     def _close(self, begin: int, last: str) -> None:

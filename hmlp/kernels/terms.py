@@ -17,7 +17,8 @@ from hmlp.ops.graph import Algebra, Op
 from hmlp.ops.rewrite import transposed, with_bounded_exp
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Problem, Sink
-from hmlp.problem.sinks import Reduce, Weigh
+from hmlp.problem.sinks import Reduce
+from hmlp.problem.vector_sinks import Weigh
 from hmlp.run import run
 
 Term = Callable[[Any, Any, Any], Any]  # Takes the measure t of the points i and j, then i and j.
@@ -71,7 +72,8 @@ class Kernel(NamedTuple):
         parts = mirrored(self.factor), mirrored(self.exponent)
         algebra, a, b = self.measured[:3]
         assert self.measured.mask is None
-        return Kernel(Pairing(transposed(algebra), b, a), self.dtype, *parts, self.decays)
+        clouds = self.measured.clouds and self.measured.clouds[::-1]
+        return Kernel(Pairing(transposed(algebra), b, a, clouds=clouds), self.dtype, *parts, self.decays)
 
     def masked(self, mask: Op | None) -> Kernel:
         """With only the pairs for which the mask holds."""

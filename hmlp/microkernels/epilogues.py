@@ -116,6 +116,9 @@ class FoldRows(Folding):
             state.set(chosen(exists, new, old) if self.kernel.is_banded else new)
         self.kept.set(self._end_run(self.kept.get(), state.get()))
 
+    def state(self) -> Sequence[Planes]:
+        return self.kept.get()
+
     def close(self) -> None:
         self._write(self.place, self.kept.get())
 
@@ -132,11 +135,12 @@ class FoldLanes(Folding):
 
 
 class CountBins(Epilogue):
-    """The values are an int64 bin, and perhaps a weight. The array is over (block of rows, bin); lanes run along j."""
+    """The values are an int64 bin, and perhaps a weight. The array is over (block of rows, bin)."""
 
     def consume(self, first: Value, rows: Value) -> None:
         (array,), (dtype,), code, lanes = self.arrays, self.dtypes, self.code, self.kernel.lanes
-        bins = array.address + self.sweep.frame.block * array.row_stride
+        pitch = array.row_stride if self.kernel.ending.lanes_along_j else array.lane_stride
+        bins = array.address + self.sweep.frame.block * pitch
         for row, values in self.sweep.finished_rows(first, rows):
             places, weights = code.buffer(lanes * I64.itemsize), code.buffer(lanes * dtype.itemsize)
             places.store(values[0][0].broadcast(lanes))
@@ -165,6 +169,9 @@ class CollectHits(Epilogue):
 
     def _limit(self, row: Value) -> Value:
         return (self.arrays[0].address + row * self.arrays[0].row_stride).load(self.dtypes[0])
+
+    def _column(self, j: Value) -> Value:
+        return j
 
     def _hits(self, row: Value, values: Sequence[Planes]) -> Value:
         passed = self._passes(values[0][0].broadcast(self.kernel.lanes), self._limit(row))
@@ -197,13 +204,12 @@ class CollectHits(Epilogue):
             lane = (~left & (left - 1)).intrinsic("ctpop")  # The lowest set bit.
             mask.set(left & (left - 1))
             hit = Fields(Hit, frame.buffer + offset)
-            hit.row, hit.column = row, self.sweep.first_lane + lane
+            hit.row, hit.column = row, self._column(self.sweep.first_lane + lane)
             hit.value = (spilled + lane * size).load(value.dtype).cast(F64)
         frame.buffered = end
 
     def close(self) -> None:
-        with self.code.rarely(2 * self.sweep.frame.buffered > self.sweep.shared.buffer_bytes):
-            self.sweep.shared.stop = self.code.constant(1, I64)
+        self.sweep.stop_if_half_full()
 
 
 class OfferHits(CollectHits):
@@ -229,3 +235,13 @@ class OfferHits(CollectHits):
             arguments = ", ".join(map(str, (views, frame.buffer, frame.buffered, shared.sink_extent)))
             self.code.line(f"call void {shared.sink_routine.ref}({arguments})")
             frame.buffered = self.code.constant(0, I64)
+
+
+class OfferLabelled(OfferHits):
+    """The same where the columns are out of order. The sink's last array has each one's label."""
+
+    def _passes(self, value: Value, limit: Value) -> Value:
+        return ~(value > limit)
+
+    def _column(self, j: Value) -> Value:
+        return (self.further(3).address + j * I64.itemsize).load(I64)

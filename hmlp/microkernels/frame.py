@@ -22,6 +22,7 @@ class Slots(Structure):
     shortcut: int
     finish: int
     reduce: int
+    test: int
 
 
 @record
@@ -62,6 +63,7 @@ class Frame(Structure):
     block: int  # Of `Ranges`.
     buffer: Address  # The epilogue's scratch,
     buffered: int  # and the bytes that it has left there.
+    walked: int  # The work of descents, in rows of pairs.
     faults: Slots  # 0, or 1 + the number of the fault that the op met.
 
 
@@ -73,6 +75,7 @@ class Shared(Structure):
     init: int  # The offset of `init_v`, which has 16 bytes for each member.
     band_low: int  # Bounds on lane - row.
     band_high: int
+    root: int  # The node at which a descent begins.
     ahead_bytes: int  # How much a tile prefetches from each of the frame's two places.
     buffer_bytes: int
     sink_extent: int  # A number and a function whose meanings the sink and its epilogue agree on.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value
+from hmlp.jit.ir import BOOL, I32, I64, POINTER, Function, Value, Variable
 from hmlp.jit.records import Fields, offset
 from hmlp.microkernels.frame import VIEW_BYTES, Frame, Shared, Slots, View
 from hmlp.microkernels.lanes import Planes
@@ -61,6 +61,7 @@ class Microkernel(NamedTuple):
     reading: str
     # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines.
     row_reading: str
+    descent: tuple[Graph, int] | None  # The test and the size of a leaf, as in `Descent`.
 
     @property
     def is_foldless(self) -> bool:
@@ -115,6 +116,16 @@ class Sweep:
         tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.ending.epilogue.sums_rows else 1
         self.window_rows = FLOAT32_RUN if kernel.is_foldless and tiles > 1 else tiles * kernel.rows
         self.window = code.buffer(self.window_rows * self.pitch)  # The temporary that epilogues read.
+        self.work = Variable(code.constant(0, I64))
+
+    def count_work(self, rows: Value | int) -> None:
+        """In a descent, whose cost is known only afterwards."""
+        self.work.set(self.work.get() + rows)
+
+    def stop_if_half_full(self) -> None:
+        """Has the workers return to Python, where the epilogue's buffer is drained."""
+        with self.code.rarely(2 * self.frame.buffered > self.shared.buffer_bytes):
+            self.shared.stop = self.code.constant(1, I64)
 
     def view_address(self, number: int) -> Value:
         return self.frame.views + number * VIEW_BYTES
@@ -228,6 +239,10 @@ class Epilogue:
 
     def consume(self, first: Value, rows: Value) -> None:
         raise NotImplementedError
+
+    def state(self) -> Sequence[Planes]:
+        """What each lane has so far, for the test of a descent."""
+        return ()
 
     def close(self) -> None:
         """Runs after the last tile."""

@@ -20,6 +20,7 @@ import numpy as np
 from hmlp.jit.ir import I64, Function, Value, Variable
 from hmlp.jit.records import Fields
 from hmlp.jit.transpose import joined, transposed
+from hmlp.microkernels import descent
 from hmlp.microkernels.frame import View
 from hmlp.microkernels.lanes import Planes, plane_dtypes, unbundled
 from hmlp.microkernels.lower import Scope, cast
@@ -33,6 +34,8 @@ _BURST = 8 * 64  # Bytes that are worth prefetching in one go.
 
 def generate(kernel: Microkernel) -> Function:
     sweep = Sweep(kernel)
+    if kernel.descent is not None:
+        return descent.generate(sweep)
     if kernel.is_foldless:
         return _without_tiles(sweep)
     loop = _TileLoop(sweep)

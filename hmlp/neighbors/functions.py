@@ -202,6 +202,7 @@ class Neighbors:
 
 def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
     points = measure.points(Y)
+    points.cloud.is_kept = True
     if measure.formula.unguarded is not None:
         points.scan()
     is_read_as_it_is = points.dtype == points.array.dtype and not isinstance(measure.formula.ops, FunctionMetric)
@@ -292,16 +293,23 @@ def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLik
     sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
     run(ranking.problem(sink))
     shape = len(X), len(search.Y)
-    index = np.int32 if max(shape) < 2**31 else np.int64  # Much of SciPy and scikit-learn takes only int32.
-    rows, columns, values = (
-        np.concatenate(parts, dtype=kind, casting="same_kind")
-        for parts, kind in zip(zip(*sink.found, strict=True), (index, index, limits.dtype), strict=True)
-    )
-    sink.found.clear()
+    graph = csr_array(sink.compressed or _coordinates(sink, shape), shape=shape)
+    values = graph.data
     if dtype == np.float16:  # SciPy has no sparse float16, so float32 holds those values, and any beyond them.
         in_range = abs(values) <= HALF_LIMIT
         values[in_range], dtype = values[in_range].astype(dtype), np.dtype(np.float32)
-    return csr_array((as_distances(values, dtype, descending), (rows, columns)), shape=shape)
+    graph.data = as_distances(values, dtype, descending)
+    return graph
+
+
+def _coordinates(sink: Within, shape: tuple[int, int]) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    index = np.int32 if max(shape) < 2**31 else np.int64  # Much of SciPy and scikit-learn takes only int32.
+    rows, columns, values = (
+        np.concatenate(parts, dtype=kind, casting="same_kind")
+        for parts, kind in zip(zip(*sink.found, strict=True), (index, index, sink.limits.dtype), strict=True)
+    )
+    sink.found.clear()
+    return values, (rows, columns)
 
 
 def _limits(radius: ArrayLike, count: int, ranked: np.dtype, reported: np.dtype, descending: bool) -> np.ndarray:

@@ -29,7 +29,7 @@ from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Nearest, Store
 from hmlp.programs.batches import Batch
 from hmlp.programs.parts import sort_rows
-from hmlp.run import run
+from hmlp.run import ran_pruned, run
 
 LEAST_QUERIES = 48  # Fewer do not repay a sieve's extra passes over Y.
 LEAST_POINTS_PER_CANDIDATE = 256  # Recomputing a candidate costs about a hundred of the sieve's comparisons.
@@ -86,6 +86,9 @@ class Search:
         if ranking.ranges is not None or ranking.mask is not None:
             run(ranking.problem(result))
             return result
+        if ran_pruned(ranking.problem(result)):
+            return result
+        ranking = ranking._replace(clouds=None)
         with tracking(count * dimension * len(self.Y)):
             for sieve in self._sieves(X, k, algebra):
                 done += self._sift(sieve, algebra, X[done:], _part(result, slice(done, None)))

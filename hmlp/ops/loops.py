@@ -81,11 +81,11 @@ def substituted(b: Builder, roots: Sequence[int], replacements: Mapping[int, int
     for position in descend(b.nodes, roots, stops)[0]:
         op, dtype, args, attr = b.nodes[position]
         if (new := tuple([at.get(arg, arg) for arg in args])) != args:
-            at[position] = _simplified(b, op, dtype, new, attr)
+            at[position] = simplified(b, op, dtype, new, attr)
     return [at.get(root, root) for root in roots]
 
 
-def _simplified(b: Builder, op: str, dtype: np.dtype, args: tuple[int, ...], attr: Any) -> int:
+def simplified(b: Builder, op: str, dtype: np.dtype, args: tuple[int, ...], attr: Any) -> int:
     if op == "select" and args[0] in (TRUE, FALSE):
         return args[1 if args[0] == TRUE else 2]
     if dtype == BOOL and op in ("bitwise_and", "bitwise_or", "invert"):

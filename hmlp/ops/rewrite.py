@@ -27,6 +27,12 @@ def identity(prefix: str, dtypes: tuple[np.dtype, ...]) -> Op:
     return Op(Graph(nodes, range(len(nodes))))
 
 
+def no_terms(dtype: np.dtype) -> Fold:
+    """The fold of a problem whose work is all in its `finish`. A tile has as many lanes as suit the dtype."""
+    zero = np.float32(0) if dtype.itemsize <= 4 else np.float64(0)
+    return Fold(identity("v", (zero.dtype,)), (zero,))
+
+
 def constants(values: Sequence[np.generic]) -> Op:
     """The op without inputs that gives `values`."""
     nodes = [Node("param", value.dtype, (), slot) for slot, value in enumerate(values)]

@@ -30,7 +30,7 @@ from hmlp.pairs.names import parameters
 from hmlp.pairs.points import magnitudes, on_host, result_dtype, working_dtype
 from hmlp.pairs.wide import WIDE, is_wide, widened
 from hmlp.problem.pairing import Pairing
-from hmlp.problem.problem import Operand
+from hmlp.problem.problem import Cloud, Operand
 from hmlp.programs.batches import Batch
 from hmlp.programs.program import program_of
 from hmlp.programs.reductions import dtype_of
@@ -49,7 +49,7 @@ class Points:
     def __init__(self, array: Array, dtype: np.dtype, known: tuple[float, float] | None = None) -> None:
         self.array, self.dtype = array, dtype
         self.packed: np.ndarray | None = None
-        self._magnitudes = known
+        self.cloud, self._magnitudes = Cloud(array), known
 
     def __len__(self) -> int:
         return len(self.array)
@@ -124,9 +124,12 @@ class Measure:
     ) -> Pairing:
         """The metric of those points, with `dtype` and `guarded` as above. With a batch, they are its flat ones."""
         if isinstance(ops := self.formula.ops, FunctionMetric):
-            return _of_function(ops, batch or Batch(a.array, b.array), self.dtype if dtype is None else dtype, self.box)
-        pairing = self.by_algebra(self.algebra(a, b, dtype, guarded=guarded), a, b)
-        return pairing if batch is None else batch.spread(pairing)
+            dtype = self.dtype if dtype is None else dtype
+            pairing = _of_function(ops, batch or Batch(a.array, b.array), dtype, self.box)
+        else:
+            pairing = self.by_algebra(self.algebra(a, b, dtype, guarded=guarded), a, b)
+            pairing = pairing if batch is None else batch.spread(pairing)
+        return pairing._replace(clouds=(a.cloud, b.cloud)) if batch is None or batch.count == 1 else pairing
 
     def by_algebra(self, algebra: Algebra, a: Points, b: Points) -> Pairing:
         shortcut = self._shortcut if b.packed is None else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.problem.domains import Ranges
-from hmlp.problem.problem import Operand, Problem, Sink
+from hmlp.problem.problem import Cloud, Operand, Problem, Sink
 
 
 class Pairing(NamedTuple):
@@ -15,9 +15,12 @@ class Pairing(NamedTuple):
     b: Operand
     shortcut: Shortcut | None = None
     ranges: Ranges | None = None  # For a batch.
-    mask: Op | None = None  # As in `Problem`.
+    mask: Op | None = None  # These two are as in `Problem`.
+    clouds: tuple[Cloud, Cloud] | None = None
 
     def problem(self, sink: Sink) -> Problem:
         """It has the pairs that the sink has room for."""
         domain = sink.domain if self.ranges is None else self.ranges._replace(band=sink.domain)
-        return Problem(self.algebra, self.a, self.b, sink, None, self.shortcut, domain, mask=self.mask)
+        return Problem(
+            self.algebra, self.a, self.b, sink, None, self.shortcut, domain, mask=self.mask, clouds=self.clouds
+        )

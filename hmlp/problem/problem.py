@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,6 +119,31 @@ class Sink:
         raise NotImplementedError
 
 
+class Cloud:
+    """Where a problem's rows, or its columns, lie in space. It may change how soon a result comes, never the result.
+
+    It holds what has been derived from the points, so they must not change. One that `is_kept` serves many calls.
+    """
+
+    def __init__(self, points: Array, is_kept: bool = False) -> None:
+        self.points, self.is_kept, self.derived = points, is_kept, dict[Any, Any]()
+
+
+class Descent(NamedTuple):
+    """Each sliver of `lanes` rows takes only those leaves of a tree over the columns which `test` does not rule out.
+
+    It needs `Ranges` with at most one range for each block, no terms, and a sink whose lanes run along i.
+    `test` takes i, the node as j, the sliver's first row as p, and the sink's state as c0.. It gives three bools:
+    whether the row may need a column of the node, whether to take all of them untested, and whether its left child
+    goes first.
+    """
+
+    test: Op
+    leaf: int  # Columns.
+    lanes: int
+    walked: np.ndarray  # (blocks,), int64. Each block adds its work, in rows of a sweep.
+
+
 class Problem(NamedTuple):
     algebra: Algebra
     a: Operand
@@ -129,6 +154,8 @@ class Problem(NamedTuple):
     domain: Domain = ALL_PAIRS
     first_batch: int = 0  # What the ops get as `batch` in the first member.
     mask: Op | None = None  # Gives one bool. `run` folds it into the algebra.
+    clouds: tuple[Cloud, Cloud] | None = None  # With these, `run` looks for pairs that lie too far apart to matter.
+    descent: Descent | None = None
 
     @property
     def shape(self) -> Shape:

@@ -16,11 +16,13 @@ import numpy as np
 
 from hmlp.gate.arrays import as_array, as_points, native
 from hmlp.gate.host import is_array
+from hmlp.gate.overlap import coincide
 from hmlp.microkernels.captured import data_address
 from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed, renamed
 from hmlp.problem.domains import Ranges
 from hmlp.problem.pairing import Pairing
+from hmlp.problem.problem import Cloud
 
 
 def is_ragged(x: Any) -> bool:
@@ -152,6 +154,13 @@ class Batch:
         first_rows = self.first_rows[owners] + (np.arange(len(owners)) - _starts(counts)[owners]) * height
         columns = np.column_stack([self.first_columns, self.first_columns + self.n])[owners]
         self.ranges = Ranges(np.append(first_rows, self.rows), np.arange(len(owners) + 1), columns)
+
+    @cached_property
+    def clouds(self) -> tuple[Cloud, Cloud] | None:
+        if self.count != 1:
+            return None
+        X = Cloud(self.x.flat)
+        return X, X if coincide(self.x.flat, self.y.flat) else Cloud(self.y.flat)
 
     def lines_of_rows(self) -> np.ndarray:
         """Which line of X each row is."""

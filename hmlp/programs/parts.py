@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hmlp.problem.heaps import VACANT
-from hmlp.problem.sinks import softmax_shares
+from hmlp.problem.vector_sinks import softmax_shares
 
 Part = Sequence[np.ndarray]  # The first axis of each array is the rows.
 

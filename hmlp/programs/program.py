@@ -20,13 +20,13 @@ from hmlp.ops import kinds
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import loadable
 from hmlp.ops.fingerprint import caution
-from hmlp.ops.graph import Algebra, Fold, Op
+from hmlp.ops.graph import Algebra, Op
 from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import MAX_UNROLLED
 from hmlp.ops.loops import Dependence, descend, substituted
 from hmlp.ops.periodic import as_seen, function_in_box
 from hmlp.ops.recorder import Recorder
-from hmlp.ops.rewrite import identity
+from hmlp.ops.rewrite import no_terms
 from hmlp.ops.signs import simplified_by_signs
 from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
 from hmlp.ops.vectors import Point, Vector
@@ -85,12 +85,6 @@ def without_sure_checks(r: Recorder, roots: Sequence[int], counts: Mapping[str, 
             if counts[r.nodes[args[0]][3]] <= r.values[r.nodes[args[1]][3]]:
                 sure[position] = TRUE
     return substituted(r, roots, sure)
-
-
-def no_terms(dtype: np.dtype) -> Fold:
-    """The fold of a problem whose work is all in its `finish`. A tile has as many lanes as suit the dtype."""
-    zero = np.float32(0) if dtype.itemsize <= 4 else np.float64(0)
-    return Fold(identity("v", (zero.dtype,)), (zero,))
 
 
 class Program:

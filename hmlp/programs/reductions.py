@@ -15,13 +15,14 @@ from hmlp.ops.graph import Algebra, Fold
 from hmlp.ops.kinds import COMPUTED, INT64, NOMINAL
 from hmlp.ops.limits import MAX_UNROLLED
 from hmlp.ops.loops import descend, substituted, with_columns_contiguous
-from hmlp.ops.rewrite import with_bounded_exp
+from hmlp.ops.rewrite import no_terms, with_bounded_exp
 from hmlp.ops.tables import count_at_most
 from hmlp.ops.vectors import Vector
 from hmlp.problem.problem import Problem, depthless
-from hmlp.problem.sinks import Nearest, Reduce, Scatter, Softmax, Store, Tally, Weigh
+from hmlp.problem.sinks import Nearest, Reduce, Scatter, Store, Tally
+from hmlp.problem.vector_sinks import Softmax, Weigh
 from hmlp.programs.monoids import MONOIDS, Monoid, State
-from hmlp.programs.program import Program, no_terms
+from hmlp.programs.program import Program
 from hmlp.programs.stages import SecondProduct, posed
 from hmlp.run import run
 

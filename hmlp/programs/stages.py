@@ -19,10 +19,11 @@ from hmlp.ops.graph import Algebra, Fold, operand_name
 from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import MAX_MEMBERS
 from hmlp.ops.loops import descend, substituted, with_columns_contiguous
+from hmlp.ops.rewrite import no_terms
 from hmlp.ops.vectors import Point, Vector, index
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Operand, Problem, Sink, depthless
-from hmlp.programs.program import Program, no_terms
+from hmlp.programs.program import Program
 
 
 def posed(program: Program, values: Sequence[int], sink: Sink, reduce: Fold | None = None) -> Problem:
@@ -44,7 +45,7 @@ def paired(program: Program, values: Sequence[int], dtypes: Sequence[np.dtype], 
         fold = no_terms(min(floats, key=lambda dtype: dtype.itemsize))
         a, b = depthless([program.batch.rows]), depthless([program.batch.columns])
     algebra = Algebra(fold, finish, reduce, tuple(dtypes), len(dtypes) > 1)
-    return Pairing(algebra, a, b, None, program.batch.ranges, mask=program.mask)
+    return Pairing(algebra, a, b, None, program.batch.ranges, mask=program.mask, clouds=program.batch.clouds)
 
 
 class _FirstProduct:

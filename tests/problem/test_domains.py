@@ -13,7 +13,8 @@ from hmlp.microkernels.sweep import Ending, Epilogue
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
 from hmlp.problem.domains import Band, Ranges
 from hmlp.problem.problem import Opened, Operand, Problem, Sink
-from hmlp.problem.sinks import Nearest, Reduce, Store, Weigh, Within
+from hmlp.problem.sinks import Nearest, Reduce, Store, Within
+from hmlp.problem.vector_sinks import Weigh
 from hmlp.run import run
 from tests.support.problems import F32, blockings, seeds, sizes, whole_numbers
 from tests.support.weighing import weighed

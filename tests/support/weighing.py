@@ -1,5 +1,5 @@
 from hmlp.ops.compose import sum_of_products
-from hmlp.problem.sinks import Weigh
+from hmlp.problem.vector_sinks import Weigh
 
 
 def weighed(problem, weights, out):
