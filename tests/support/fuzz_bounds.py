@@ -138,8 +138,23 @@ class RandomGraph:
         if kind == 6 and dtype.kind == "f":
             period = dtype.type(pick(rng, [0, 0.7, 1, 3, 10, 250]))
             d = wrapped(b, x, self.param(period), self.param(period and 1 / period))
+            d = pick(rng, [d, d, b.emit("select", dtype, (self.some(BOOL), x, d))])
             d = pick(rng, [d, d, b.math("negative", d), b.math("multiply", d, y), b.math("divide", d, y)])
             return pick(rng, [b.math("absolute", d), b.math("multiply", d, d)])
+        if kind == 8 and dtype.kind == "f":  # Terms that are 0 in places.
+            one, zero = self.param(dtype.type(1)), b.zero(x)
+            clamps = [
+                b.math("maximum", x, zero),
+                b.math("subtract", one, b.math("minimum", b.math("absolute", x), one)),
+            ]
+            term = pick(rng, [*clamps, b.math("exp", x), b.math("exp2", x), b.cast(self.some(BOOL), dtype)])
+            if rng.random() < 0.1:
+                term = b.emit(
+                    "real",
+                    dtype,
+                    (b.emit("select", b.dtype(z := b.complex(term, zero)), (self.some(BOOL), z, b.zero(z))),),
+                )
+            return b.math(pick(rng, ["multiply", "multiply", "divide", "power", "fmax", "add"]), term, y)
         if kind == 7 and rng.random() < 0.3:
             index = b.emit("index", INT64, (), (len(self.pool), 3))
             ruleless = [b.emit("fold", dtype, (index, b.math("add", x, b.cast(index, dtype)), y), "add")]

@@ -55,7 +55,9 @@ def decided(op: Op, boxed: Collection[str], inputs: Mapping[str, Range]) -> Op:
         raises = raises | found[fault].high
     answers = found[result].high | raises, found[result].low & no(raises)
     graph, slots = writer.finish([writer.lift(answer, BOOL) for answer in answers], ())
-    return Op(graph, tuple([writer.values[slot] for slot in slots]))
+    values = tuple([writer.values[slot] for slot in slots])
+    writer.values.clear()  # An interval and its magnitude form a cycle, which would keep the user's arrays alive.
+    return Op(graph, values)
 
 
 def _on_host(op: Op, inputs: Mapping[str, Range]) -> list[Interval]:

@@ -1,24 +1,20 @@
 """Bounds on the elementary functions.
 
 They are good to 4 ulp and not monotone to the bit, so a value at an end of the interval is moved outward.
-Like every rule, each takes `out` and its arguments, and gives (low, high, nan); see rules.py.
+rules.py says what a rule is.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hmlp.ops.bounds.identities import vanishing_point
-from hmlp.ops.bounds.interval import Interval
+from hmlp.ops.bounds.interval import Ends, Interval, Rule
 from hmlp.ops.bounds.terms import call, greater, lesser, no, where
-
-Ends = tuple[Any, Any, Any]
-Rule = Callable[..., Ends | None]
 
 _ULPS = 32  # The error at the end and that at a point inside, with room for the C library's and NumPy's functions.
 

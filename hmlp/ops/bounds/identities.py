@@ -17,6 +17,7 @@ from hmlp.ops.bounds.terms import is_false, no
 _DEEPEST = 60  # To stay within Python's stack.
 _KEEP_ZERO = "negative absolute sqrt cbrt sign cast real imag sin tan arcsin arctan sinh tanh arcsinh expm1 log1p erf"
 _CHOICES = ("select", "minimum", "maximum", "fmin", "fmax")
+_GIVEN = ("input", "load")
 
 Zero = Callable[[Interval], Any]
 
@@ -45,9 +46,9 @@ def _summand(zero: Zero, x: Interval) -> Any:
 
 
 def _sum(zero: Zero, node: Interval, x: Interval, y: Interval) -> Any:
-    if node.sign and (x.op in _CHOICES or y.op in _CHOICES) and not node.is_vague:  # As in 1 - min(r, 1).
-        if node.sign * (x.sign if node.op == "add" else 1) < 0 or x.sign != (y.sign if node.op == "add" else -y.sign):
-            return _by_ends(node)
+    are_opposed = x.sign * y.sign == (-1 if node.op == "add" else 1)
+    if are_opposed and node.sign and (x.op in _CHOICES or y.op in _CHOICES):  # As in 1 - min(r, 1).
+        return _by_ends(node)
     return _provided(_summand(zero, x), lambda: _summand(zero, y))
 
 
@@ -105,18 +106,20 @@ def _surely_zero(x: Interval, depth: int) -> Any:
     if kind == "c" or x.is_vague:
         return False
     # Floats that are given, such as weights, are tested only if their range ends at 0, which shows that some are 0.
-    is_worth_it = kind != "f" or (x.sign and (x.is_exact or x.op in ("input", "load")))
+    is_worth_it = kind != "f" or (x.sign and (x.is_exact or x.op in _GIVEN))
     return _by_ends(x) if is_worth_it else False
 
 
 def surely_equal(x: Interval, y: Interval) -> Any:
     for new, old in ((x, y), (y, x)):
-        if is_zero(old) and not x.on_host:
+        if is_zero(old) and not x.on_host and new.op not in _GIVEN:
             return surely_zero(new)
         if new.op in _CHOICES and any(arg is old for arg in new.args[-2:]):  # A step of a fold leaves its state.
             return no(old.nan) & _picks(new, old)
     if x is y:
         return no(x.nan)
+    if x.is_vague or y.is_vague:
+        return False
     return no(x.hides_nan() | y.hides_nan()) & (x.high <= y.low) & (y.high <= x.low)
 
 
@@ -125,4 +128,6 @@ def _picks(choice: Interval, old: Interval) -> Any:
     if choice.op == "select":
         return choice.args[0].low if first is old else no(choice.args[0].high)
     other = second if first is old else first
+    if other.is_vague:
+        return False
     return no(other.nan) & (other.high <= old.low if "max" in choice.op else old.high <= other.low)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hmlp.ops.bounds.terms import Term, no
+from hmlp.ops.bounds.terms import Term, call, greater, lesser, no
+
+Ends = tuple[Any, Any, Any]  # low, high and nan.
+Rule = Callable[..., Ends | None]
 
 
 class Interval:
@@ -54,16 +58,16 @@ class Interval:
     # The tests below cost no instruction where the whole problem's range answers them.
 
     def may_be_below(self, limit: Any) -> Any:
-        return self.whole.low < limit and (self.whole.high < limit or self.low < limit)
+        return self.whole.low < limit and (self.whole.high < limit or self.is_vague or self.low < limit)
 
     def may_be_above(self, limit: Any) -> Any:
-        return self.whole.high > limit and (self.whole.low > limit or self.high > limit)
+        return self.whole.high > limit and (self.whole.low > limit or self.is_vague or self.high > limit)
 
     def may_be_at_most(self, limit: Any) -> Any:
-        return self.whole.low <= limit and (self.whole.high <= limit or self.low <= limit)
+        return self.whole.low <= limit and (self.whole.high <= limit or self.is_vague or self.low <= limit)
 
     def may_be_at_least(self, limit: Any) -> Any:
-        return self.whole.high >= limit and (self.whole.low >= limit or self.high >= limit)
+        return self.whole.high >= limit and (self.whole.low >= limit or self.is_vague or self.high >= limit)
 
     def may_be_zero(self) -> Any:
         return self.may_be_at_most(0) & self.may_be_at_least(0)
@@ -100,3 +104,25 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any, bool]:
 
 def on_host(value: Any, dtype: np.dtype) -> Any:
     return dtype.type(value) if dtype.kind in "fc" else bool(value) if dtype.kind == "b" else int(value)
+
+
+def least(out: Interval, values: Sequence[Any]) -> Any:
+    """NaN if any is."""
+    return functools.reduce(functools.partial(call, "minimum") if out.nan else lesser, values)
+
+
+def greatest(out: Interval, values: Sequence[Any]) -> Any:
+    return functools.reduce(functools.partial(call, "maximum") if out.nan else greater, values)
+
+
+def corners(
+    out: Interval, f: Callable[..., Any], x: Interval, x_direction: int, y: Interval, y_direction: int, top: Any = None
+) -> tuple[Any, Any]:
+    """The extremes of an f that is monotone in each argument. `top` takes its place for the upper one."""
+    (xs, top_xs), (ys, top_ys) = x.ends(x_direction), y.ends(y_direction)
+    low = least(out, [f(a, b) for a in xs for b in ys])
+    return low, greatest(out, [(top or f)(a, b) for a in top_xs for b in top_ys])
+
+
+def is_anything(x: Interval) -> bool:
+    return x.is_vague and (x.whole.low, x.whole.high) == extremes(x.dtype)[:2]

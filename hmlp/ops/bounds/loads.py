@@ -18,7 +18,7 @@ _MOST_SCANNED = 1 << 22  # Elements. An array with one for each pair would take 
 def range_of_load(array: Any, dtype: np.dtype, guard: Interval, indices: Sequence[Interval]) -> Interval:
     """On the host: the range of the elements that the indices can reach."""
     if isinstance(array, np.ndarray) and dtype.kind != "c" and guard.low:
-        part = array[(*[slice(max(at.low, 0), max(at.high + 1, 0)) for at in indices], ...)]
+        part = np.asarray(array[tuple([slice(max(at.low, 0), max(at.high + 1, 0)) for at in indices])])
         if 0 < part.size <= _MOST_SCANNED:
             low, high = part.min(), part.max()
             if low == low:

@@ -13,15 +13,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hmlp.ops.bounds import curves
-from hmlp.ops.bounds.curves import Ends, Rule, monotone
-from hmlp.ops.bounds.identities import surely_equal, surely_zero
-from hmlp.ops.bounds.interval import Interval, extremes, on_host
+from hmlp.ops.bounds import choices, curves, steps
+from hmlp.ops.bounds.curves import monotone
+from hmlp.ops.bounds.interval import Ends, Interval, Rule, corners, extremes, is_anything, on_host
 from hmlp.ops.bounds.terms import Term, Writer, call, greater, is_false, lesser, no, where
 from hmlp.ops.kinds import BOOL
 
@@ -48,24 +47,6 @@ def _zero_times_infinity(x: Interval, y: Interval) -> Any:
     return nan
 
 
-def _least(out: Interval, values: Sequence[Any]) -> Any:
-    """NaN if any is."""
-    return functools.reduce(functools.partial(call, "minimum") if out.nan else lesser, values)
-
-
-def _greatest(out: Interval, values: Sequence[Any]) -> Any:
-    return functools.reduce(functools.partial(call, "maximum") if out.nan else greater, values)
-
-
-def _corners(
-    out: Interval, f: Callable[..., Any], x: Interval, x_direction: int, y: Interval, y_direction: int, top: Any = None
-) -> tuple[Any, Any]:
-    """The extremes of an f that is monotone in each argument. `top` takes its place for the upper one."""
-    (xs, top_xs), (ys, top_ys) = x.ends(x_direction), y.ends(y_direction)
-    low = _least(out, [f(a, b) for a in xs for b in ys])
-    return low, _greatest(out, [(top or f)(a, b) for a in top_xs for b in top_ys])
-
-
 def _factors(x: Interval, y: Interval) -> tuple[Interval, Interval]:
     """Factors with the same product, in which a square shows: t * t is |t| * |t|, and t * w * t is |t| * w * |t|."""
     if x is y:
@@ -78,7 +59,7 @@ def _factors(x: Interval, y: Interval) -> tuple[Interval, Interval]:
 
 def _multiply(out: Interval, x: Interval, y: Interval) -> Ends:
     x, y = _factors(x, y)
-    return *_corners(out, operator.mul, x, y.sign, y, x.sign), _zero_times_infinity(x, y)
+    return *corners(out, operator.mul, x, y.sign, y, x.sign), _zero_times_infinity(x, y)
 
 
 def _fma(out: Interval, x: Interval, y: Interval, z: Interval) -> Ends:
@@ -92,12 +73,12 @@ def _fma(out: Interval, x: Interval, y: Interval, z: Interval) -> Ends:
     nan = out.nan and _cancels(applied("multiply", x.dtype, (x, y)), z, 1)
     x, y = _factors(x, y)
     bottom, top = (lambda a, b: call("fma", a, b, z.low)), (lambda a, b: call("fma", a, b, z.high))
-    return *_corners(out, bottom, x, y.sign, y, x.sign, top), nan
+    return *corners(out, bottom, x, y.sign, y, x.sign, top), nan
 
 
 def _divide(out: Interval, x: Interval, y: Interval) -> Ends:
     """A divisor of 0 may have either sign."""
-    (low, high), pole = _corners(out, operator.truediv, x, y.sign, y, -x.sign), y.may_be_zero()
+    (low, high), pole = corners(out, operator.truediv, x, y.sign, y, -x.sign), y.may_be_zero()
     nan = x.nan | y.nan | (pole & x.may_be_zero()) | (x.may_be_infinite() & y.may_be_infinite())
     return where(pole, out.low, low), where(pole, out.high, high), nan
 
@@ -134,7 +115,7 @@ def _is_wrapped(x: Interval, depth: int = 4) -> bool:
             return False
         scaled, inverse = turns.args[0].args
         return scaled is d and minus_period.is_exact and inverse.is_exact and inverse.sign > 0
-    return depth > 0 and x.op in _SIGNED and any(_is_wrapped(arg, depth - 1) for arg in x.args)
+    return depth > 0 and x.op in (*_SIGNED, "select") and any(_is_wrapped(arg, depth - 1) for arg in x.args)
 
 
 def _least_wrapped(x: Interval) -> Any:
@@ -142,6 +123,8 @@ def _least_wrapped(x: Interval) -> Any:
 
     Across one drop, x is at least its first value before it and at most its last value after it.
     """
+    if x.op == "select":  # A coordinate that has no period is not wrapped.
+        return applied(x.op, x.dtype, (x.args[0], *map(magnitude, x.args[1:])), writer=x.low.writer).low
     if x.op in _SIGNED:
         sizes = tuple(map(magnitude, x.args))
         return sizes[0].low if x.op == "negative" else applied(x.op, x.dtype, sizes).low
@@ -165,148 +148,7 @@ def _power(out: Interval, x: Interval, y: Interval) -> Ends | None:
     return curves.power(out, magnitude(x) if is_even else x, y)
 
 
-# Choices
-
-
-def _select(out: Interval, c: Interval, x: Interval, y: Interval) -> Ends:
-    if out.dtype == BOOL:
-        return (no(c.high) | x.low) & (c.low | y.low), (c.high & x.high) | (no(c.low) & y.high), False
-    if c.whole.low == c.whole.high:
-        taken = x if c.whole.low else y
-        return taken.low, taken.high, taken.nan
-    if c.op in ("less", "less_equal"):  # Python's min and max. They give y if either is NaN.
-        if c.args[0] is x and c.args[1] is y:
-            return lesser(x.low, y.low), where(x.nan, y.high, lesser(x.high, y.high)), y.nan
-        if c.args[0] is y and c.args[1] is x:
-            return where(x.nan, y.low, greater(x.low, y.low)), greater(x.high, y.high), y.nan
-    low, high = y.low, y.high
-    if not c.is_exact:
-        low = where(c.high, _least(out, [x.low, y.low]), low)
-        high = where(c.high, _greatest(out, [x.high, y.high]), high)
-    return where(c.low, x.low, low), where(c.low, x.high, high), (c.high & x.nan) | (no(c.low) & y.nan)
-
-
-def _extreme(pick: Callable[[Any, Any], Any]) -> Rule:
-    return lambda out, x, y: (pick(x.low, y.low), pick(x.high, y.high), x.nan | y.nan)
-
-
-def _extreme_of_numbers(pick: Callable[[Any, Any], Any]) -> Rule:
-    """fmin or fmax: where one is NaN it gives the other."""
-
-    def rule(out: Interval, x: Interval, y: Interval) -> Ends:
-        low, high = pick(x.low, y.low), pick(x.high, y.high)
-        for missing, other in ((x.nan, y), (y.nan, x)):
-            low = where(missing, call("fmin", low, other.low), low)
-            high = where(missing, call("fmax", high, other.high), high)
-        return low, high, x.nan & y.nan
-
-    return rule
-
-
-# Comparisons and logic
-
-
-def _ordered(compare: Callable[[Any, Any], Any]) -> Rule:
-    return lambda out, x, y: (no(x.hides_nan() | y.hides_nan()) & compare(x.high, y.low), compare(x.low, y.high), False)
-
-
-def _equal(out: Interval, x: Interval, y: Interval) -> Ends:
-    if x.dtype.kind == "c":
-        return surely_zero(x) & surely_zero(y), True, False
-    return surely_equal(x, y), _is_anything(x) or _is_anything(y) or (x.low <= y.high) & (y.low <= x.high), False
-
-
-def _opposite(low: Any, high: Any, nan: Any = False) -> Ends:
-    return no(high), no(low), False
-
-
-def _bitwise(op: str, on_bools: Rule) -> Rule:
-    def rule(out: Interval, x: Interval, y: Interval) -> Ends | None:
-        if out.dtype == BOOL:
-            return on_bools(out, x, y)
-        low, high = out.low, out.high
-        if x.on_host and (tops := [z.high for z in (x, y) if z.low >= 0]):
-            if op == "bitwise_and" or len(tops) == 2:
-                low, high = 0, min(tops) if op == "bitwise_and" else (1 << max(tops).bit_length()) - 1
-        is_known, value = x.surely_one_value() & y.surely_one_value(), call(op, x.low, y.low)
-        return where(is_known, value, low), where(is_known, value, high), False
-
-    return rule
-
-
-def _invert(out: Interval, x: Interval) -> Ends:
-    if x.dtype == BOOL:
-        return _opposite(x.low, x.high)
-    ones = -1 if x.dtype.kind == "i" else extremes(x.dtype)[1]
-    return ones - x.high, ones - x.low, False
-
-
-# Whole numbers
-
-
-def _stepped(op: str) -> Rule:
-    return lambda out, x: (call(op, x.low), call(op, x.high), x.nan)
-
-
-def _rint(out: Interval, x: Interval) -> Ends:
-    if x.is_float and not x.on_host:
-        shifter = 1.5 / float(np.finfo(x.dtype).eps)  # Adding it rounds a small number, in fewer instructions.
-        if -shifter / 4 < x.whole.low and x.whole.high < shifter / 4:
-            term = x.low.writer.term(shifter, x.dtype)
-            return x.low + term - term, x.high + term - term, x.nan
-    return call("rint", x.low), call("rint", x.high), x.nan
-
-
-def _has_whole_quotients(x: Interval, y: Interval) -> bool:
-    """Whether y is positive and x // y is the floor of the exact quotient, which makes it monotone."""
-    x, y = x.whole, y.whole
-    if not x.is_float:
-        return y.low > 0
-    return bool(0 < y.low <= y.high < math.inf and max(-x.low, x.high) / y.low < 1 / 16 / np.finfo(x.dtype).eps)
-
-
-def _floor_divide(out: Interval, x: Interval, y: Interval) -> Ends | None:
-    if not _has_whole_quotients(x, y):
-        return None
-    return *_corners(out, functools.partial(call, "floor_divide"), x, 1, y, -x.sign), x.nan | y.nan
-
-
-def _remainder(out: Interval, x: Interval, y: Interval) -> Ends | None:
-    if not y.whole.low > 0:
-        return None
-    low, high = on_host(0, x.dtype), y.high if x.is_float else y.high - 1
-    if _has_whole_quotients(x, y):
-        rises = y.surely_one_value() & (call("floor_divide", x.low, y.low) == call("floor_divide", x.high, y.low))
-        low, high = (
-            where(rises, call("remainder", x.low, y.low), low),
-            where(rises, call("remainder", x.high, y.low), high),
-        )
-    return low, high, x.nan | y.nan | x.may_be_infinite()
-
-
-def _shift(op: str, direction: int) -> Rule:
-    def rule(out: Interval, x: Interval, count: Interval) -> Ends | None:
-        if not 0 <= count.whole.low <= count.whole.high < 8 * x.dtype.itemsize:
-            return None
-        return *_corners(out, functools.partial(call, op), x, 1, count, direction * x.sign), False
-
-    return rule
-
-
-def _cast(out: Interval, x: Interval) -> Ends | None:
-    dtype = out.dtype
-    if dtype == BOOL:
-        return no(x.may_be_zero()), x.nan | x.may_be_below(0) | x.may_be_above(0), False
-    if x.is_float and dtype.kind != "f" and not x.whole.surely_finite():
-        return None
-
-    def converted(end: Any) -> Any:
-        if type(end) is Term:
-            return end.writer.write("cast", dtype, (end.node,))
-        return x.dtype.type(end).astype(dtype) if dtype.kind == "f" else int(end)
-
-    return converted(x.low), converted(x.high), x.nan
-
+# The table
 
 _UNIT, _POSITIVE = (-1, 1), (0, math.inf)
 _COSH = monotone("cosh", image=_POSITIVE)
@@ -319,34 +161,34 @@ RULES: dict[str, Rule] = {
     "fma": _fma,
     "divide": _divide,
     "sqrt": curves.sqrt,
-    "cast": _cast,
+    "cast": steps.cast,
     "absolute": _absolute,
     "copysign": _copysign,
-    "select": _select,
-    "minimum": _extreme(lesser),
-    "maximum": _extreme(greater),
-    "fmin": _extreme_of_numbers(lesser),
-    "fmax": _extreme_of_numbers(greater),
-    "less": _ordered(operator.lt),
-    "less_equal": _ordered(operator.le),
-    "equal": _equal,
-    "not_equal": lambda out, x, y: _opposite(*_equal(out, x, y)),
+    "select": choices.select,
+    "minimum": choices.extreme(lesser),
+    "maximum": choices.extreme(greater),
+    "fmin": choices.extreme_of_numbers(lesser),
+    "fmax": choices.extreme_of_numbers(greater),
+    "less": choices.ordered(operator.lt),
+    "less_equal": choices.ordered(operator.le),
+    "equal": choices.equal,
+    "not_equal": lambda out, x, y: choices.opposite(*choices.equal(out, x, y)),
     "isnan": lambda out, x: (False, x.nan, False),
     "isinf": lambda out, x: (False, x.may_be_infinite(), False),
     "isfinite": lambda out, x: (x.surely_finite(), True, False),
     "signbit": lambda out, x: (no(x.nan | x.may_be_at_least(0)), x.nan | x.may_be_at_most(0), False),
-    "bitwise_and": _bitwise("bitwise_and", lambda out, x, y: (x.low & y.low, x.high & y.high, False)),
-    "bitwise_or": _bitwise("bitwise_or", lambda out, x, y: (x.low | y.low, x.high | y.high, False)),
-    "bitwise_xor": _bitwise("bitwise_xor", lambda out, x, y: _opposite(*_equal(out, x, y))),
-    "invert": _invert,
+    "bitwise_and": choices.bitwise("bitwise_and", lambda out, x, y: (x.low & y.low, x.high & y.high, False)),
+    "bitwise_or": choices.bitwise("bitwise_or", lambda out, x, y: (x.low | y.low, x.high | y.high, False)),
+    "bitwise_xor": choices.bitwise("bitwise_xor", lambda out, x, y: choices.opposite(*choices.equal(out, x, y))),
+    "invert": choices.invert,
     "bitwise_count": lambda out, x: (0, 8 * x.dtype.itemsize, False) if x.on_host else None,
-    "left_shift": _shift("left_shift", 1),
-    "right_shift": _shift("right_shift", -1),
-    "floor_divide": _floor_divide,
-    "remainder": _remainder,
-    "fmod": lambda out, x, y: _remainder(out, x, y) if x.sign > 0 else None,
-    "rint": _rint,
-    **{op: _stepped(op) for op in ("floor", "ceil", "trunc", "sign")},
+    "left_shift": steps.shift("left_shift", 1),
+    "right_shift": steps.shift("right_shift", -1),
+    "floor_divide": steps.floor_divide,
+    "remainder": steps.remainder,
+    "fmod": lambda out, x, y: steps.remainder(out, x, y) if x.sign > 0 else None,
+    "rint": steps.rint,
+    **{op: steps.stepped(op) for op in ("floor", "ceil", "trunc", "sign")},
     **{op: curves.exponential(op) for op in ("exp", "exp2")},
     **{op: monotone(op, domain=_POSITIVE) for op in ("log", "log2", "log10")},
     **{op: monotone(op, keeps_sign=True) for op in ("cbrt", "expm1", "sinh", "arcsinh", "arctan")},
@@ -366,6 +208,9 @@ RULES: dict[str, Rule] = {
     "arctan2": curves.arctan2,
 }
 
+
+# Applying a rule
+
 # Without NaN, the ends of these lie within the whole problem's by themselves. Those of the others are cut to fit.
 _TIGHT = frozenset(
     """
@@ -376,10 +221,6 @@ _TIGHT = frozenset(
 # If one argument of these may be anything, so may the result.
 _SPREAD = frozenset("add subtract multiply fma less less_equal".split())
 _EQUALITIES = ("equal", "not_equal")
-
-
-def _is_anything(x: Interval) -> bool:
-    return x.is_vague and (x.whole.low, x.whole.high) == extremes(x.dtype)[:2]
 
 
 def _cut(out: Interval, low: Any, high: Any, nan: Any) -> Ends:
@@ -421,12 +262,12 @@ def bounded(writer: Writer, whole: Interval, ends: Ends | None) -> Interval:
     """An interval in a graph, with those ends or else the whole problem's."""
     dtype = whole.dtype
     low, high, nan = ends or (whole.low, whole.high, whole.nan)
-    if dtype == BOOL:
-        low, high = (True, True) if whole.low else (low, high) if whole.high else (False, False)
-    elif dtype.kind != "c":
+    if dtype == BOOL and whole.low == whole.high:
+        return exact(writer.term(whole.low, BOOL), whole)
+    if dtype.kind not in "bc":
         low, high = writer.term(low, dtype), writer.term(high, dtype)
     found = Interval(dtype, low, high, nan if whole.nan else False, whole)
-    found.is_vague = ends is None or (dtype == BOOL and type(low) is not Term and type(high) is not Term)
+    found.is_vague = ends is None or (dtype == BOOL and is_false(low) and is_false(no(high)))
     return found
 
 
@@ -439,10 +280,10 @@ def _in_graph(writer: Writer, op: str, args: Sequence[Interval], attr: Any, whol
     if rule is None or whole.is_vague or (dtype == BOOL and whole.low == whole.high):
         return bounded(writer, whole, None)
     if any([x.is_vague for x in args]) and op not in _EQUALITIES:
-        has_no_box = dtype != BOOL or args[-1].dtype != BOOL
-        if has_no_box and all([x.is_vague or x.is_exact for x in args]):
+        is_logic = dtype == BOOL and args[-1].dtype == BOOL  # `exact & vague` may still be surely false.
+        if not is_logic and all([x.is_vague or x.is_exact for x in args]):
             return bounded(writer, whole, None)
-        if op in _SPREAD and any(map(_is_anything, args)):
+        if op in _SPREAD and any(map(is_anything, args)):
             return bounded(writer, whole, None)
     ends = rule(whole, *args)
     if ends and dtype != BOOL and (op not in _TIGHT or whole.nan or any([x.whole.nan for x in args])):
