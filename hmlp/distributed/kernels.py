@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -15,7 +13,16 @@ from hmlp.distributed.layout import Blocks, Portable, checked, first_row, portab
 from hmlp.distributed.shipped import mask_at
 from hmlp.distributed.tasks import Members, Parcel, Tasks
 from hmlp.kernels.registry import describe
-from hmlp.kernels.sums import logarithms, lowered_sums, ratios, require_real, scaled_totals, sums
+from hmlp.kernels.sums import (
+    added_scaled,
+    logarithms,
+    lowered_sums,
+    ratios,
+    require_real,
+    scaled_part,
+    scaled_totals,
+    sums,
+)
 from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights, per_row
 from hmlp.ops.algebra import mask_op
@@ -23,7 +30,7 @@ from hmlp.ops.graph import Op
 from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice, TracedMetric
 from hmlp.pairs.results import rounded
-from hmlp.programs.monoids import MONOIDS, scaled_sum
+from hmlp.programs.monoids import MONOIDS
 
 _Task = Callable[..., Members]
 
@@ -157,11 +164,7 @@ def _of_block(call: _Call, arrays: dict[str, np.ndarray], rows: range, columns: 
 
 
 def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Members:
-    """(sums,) or, to normalise, (sums, offset, peak) with each row's sums divided by exp(offset + peak).
-
-    The last column of the sums is then the row's total. The two parts of the exponent stay apart because a
-    huge offset, from the log weights, would round the kernel's own peak away.
-    """
+    """(sums,) or, to normalise, a `scaled_part` whose last column is each row's total."""
     arrays = dict(zip(call.names, blocks, strict=True))
     kernel = _of_block(call, arrays, rows, columns)
     if call.exclude_self and rows.start < columns.stop and columns.start < rows.stop:
@@ -171,7 +174,7 @@ def _partial_sums(call: _Call, *blocks: Any, rows: range, columns: range) -> Mem
         weights = weights[:, None]
     if not call.is_scaled:
         return (sums(kernel, weights, log_weights),)
-    return _scaled_part(kernel, *lowered_sums(kernel, weights, log_weights))
+    return scaled_part(kernel, *lowered_sums(kernel, weights, log_weights))
 
 
 def _partial_totals(call: _Call, *blocks: Any, rows: range, columns: range) -> Members:
@@ -180,12 +183,7 @@ def _partial_totals(call: _Call, *blocks: Any, rows: range, columns: range) -> M
     kernel = _of_block(call, arrays, rows, columns)
     totals, offset, peak = scaled_totals(kernel, arrays.get("log_weights"))
     peak, factor = MONOIDS["logsumexp"](np.dtype(np.float64)).term(peak, None)  # This makes an infinite peak finite.
-    return _scaled_part(kernel, (totals * factor)[:, None], offset, peak)
-
-
-def _scaled_part(kernel: Kernel, totals: np.ndarray, offset: Any, peak: np.ndarray | None) -> Members:
-    peak = np.zeros(len(totals)) if peak is None else np.where(peak == np.finfo(kernel.real).min, -math.inf, peak)
-    return totals, np.full((len(totals), 1), offset, np.float64), peak[:, None]
+    return scaled_part(kernel, (totals * factor)[:, None], offset, peak)
 
 
 def _add(call: _Call, *parts: Members) -> Members:
@@ -193,11 +191,7 @@ def _add(call: _Call, *parts: Members) -> Members:
 
 
 def _add_scaled(call: _Call, *parts: Members) -> Members:
-    totals, offsets, peaks = map(np.stack, zip(*parts, strict=True))
-    offset = np.take_along_axis(offsets, (offsets + peaks).argmax(axis=0)[None], 0)[0]  # The heaviest part's.
-    terms = zip(offsets - offset + peaks, totals, strict=True)
-    peak, total = reduce(scaled_sum, terms, (np.full_like(offset, np.finfo(float).min), np.zeros_like(totals[0])))
-    return total, offset, peak
+    return added_scaled(parts)
 
 
 @np.errstate(over="warn")  # Of a float16 result.

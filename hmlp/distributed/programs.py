@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from functools import reduce as fold
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmlp.distributed.arrays import Chunks, stand_in
-from hmlp.distributed.distances import least
 from hmlp.distributed.layout import Blocks, as_sources
 from hmlp.distributed.shipped import Shipped, mask_at, shipped
 from hmlp.distributed.tasks import Key, Members, Parcel, Tasks
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
-from hmlp.ops.kinds import NOMINAL
-from hmlp.programs import reductions
 from hmlp.programs.batches import Batch
 from hmlp.programs.function import Histogram, TopK, check_enough_points, check_reduce, reduced
-from hmlp.programs.monoids import MONOIDS, State
-from hmlp.programs.parts import softmax_of
-from hmlp.programs.program import Program, program_of, traced
+from hmlp.programs.parts import InParts, in_parts
+from hmlp.programs.program import program_of, traced
 
 
 class _Call(NamedTuple):
@@ -33,12 +25,8 @@ class _Call(NamedTuple):
     mask: Op | None
 
     @property
-    def dtypes(self) -> list[np.dtype]:
-        """Of the members of f's result."""
-        return [NOMINAL[kind] for kind, _ in self.f.function.form.strong().types]
-
-    def program(self, x: np.ndarray, y: np.ndarray, rows: range, columns: range) -> AbstractContextManager[Program]:
-        return program_of(self.f.at(rows, columns), Batch(x, y), mask=mask_at(self.mask, rows.start, columns.start))
+    def in_parts(self) -> InParts:
+        return in_parts(self.reduce, self.f.function)
 
 
 def pairwise(
@@ -95,15 +83,9 @@ def _blocks_of_result(tasks: Tasks, blocks: Blocks, reduce: Any) -> tuple[dict[A
         return tiles, [blocks.X.chunks[0], blocks.Y.chunks[0]]
     if isinstance(reduce, Histogram):
         return {(): tasks.tree(_add_bins, [key for row in grid(_tile) for key in row])}, []
-    part: Callable[..., Any]
-    finish: Callable[..., Members]
-    if isinstance(reduce, TopK):
-        part, merged, finish = _candidates, partial(tasks.tree, least, count=operator.index(reduce.k)), _top_k
-    elif reduce == "softmax":
-        part, merged, finish = _softmax_part, partial(tasks.tree, _merge_softmax), _softmax
-    else:
-        part, merged, finish = _states, partial(tasks.tree, _merge_states), _folded
-    return {(i,): tasks.add(finish, merged(row)) for i, row in enumerate(grid(part))}, [blocks.X.chunks[0]]
+    return {(i,): tasks.add(_result, tasks.tree(_merge, row)) for i, row in enumerate(grid(_part))}, [
+        blocks.X.chunks[0]
+    ]
 
 
 # No reduction, and Histogram: a block's result is the local function's.
@@ -118,49 +100,18 @@ def _add_bins(call: _Call, *parts: Members) -> Members:
     return (np.sum([bins for (bins,) in parts], axis=0),)
 
 
-# The monoids: a part has a state for each member of f's result.
+# The other reductions.
 
 
-def _states(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Sequence[State]:
-    with call.program(x, y, rows, columns) as program:
-        return reductions.fold_states(program, call.reduce, columns.start)
+def _part(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
+    mask = mask_at(call.mask, rows.start, columns.start)
+    with program_of(call.f.at(rows, columns), Batch(x, y), mask=mask) as program:
+        return tuple(call.in_parts.part(program, columns.start))
 
 
-def _merge_states(call: _Call, *parts: Sequence[State]) -> Sequence[State]:
-    members = zip(call.dtypes, *parts, strict=True)
-    return [fold(MONOIDS[call.reduce](dtype).merge, states) for dtype, *states in members]
+def _merge(call: _Call, *parts: Members) -> Members:
+    return tuple(call.in_parts.merge(parts))
 
 
-def _folded(call: _Call, states: Sequence[State]) -> Members:
-    return tuple(reductions.fold_results(call.reduce, call.dtypes, states))
-
-
-# Softmax: a part is (peaks, sums, means).
-
-
-def _softmax_part(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
-    with call.program(x, y, rows, columns) as program:
-        return reductions.softmax_state(program)
-
-
-def _merge_softmax(call: _Call, *parts: Members) -> Members:
-    return softmax_of(parts)
-
-
-def _softmax(call: _Call, whole: Members) -> Members:
-    _, sums, means = whole
-    return (reductions.softmax_result(sums, means.copy(), call.dtypes, call.f.function.lengths[1] is not None),)
-
-
-# TopK: a part is (keys, global indices).
-
-
-def _candidates(call: _Call, x: Any, y: Any, *, rows: range, columns: range) -> Members:
-    with call.program(x, y, rows, columns) as program:
-        keys, indices = reductions.least_keys(program, min(call.reduce.k, len(y)), call.reduce.largest)
-    return keys, np.where(indices < 0, -1, indices + columns.start)
-
-
-def _top_k(call: _Call, best: Members) -> Members:
-    keys, indices = best
-    return reductions.values_of_keys(keys, call.reduce.largest, call.dtypes[0]), indices
+def _result(call: _Call, whole: Members) -> Members:
+    return tuple(call.in_parts.result(whole))

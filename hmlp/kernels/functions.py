@@ -7,6 +7,7 @@ from typing import Any
 
 from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
+from hmlp.kernels.listed import listed_sums
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums, means, require_real, sums
 from hmlp.kernels.terms import Kernel
@@ -19,6 +20,7 @@ from hmlp.pairs.points import point_batch, point_sets, result_dtype
 from hmlp.pairs.results import BatchDestination, destination, rounded, store
 from hmlp.problem.sinks import Store
 from hmlp.programs.batches import Batch, is_batch
+from hmlp.programs.listed import refuse_batch
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
@@ -102,6 +104,7 @@ def kernel_sum(
     normalize: bool = False,
     exclude_self: bool = False,
     mask: Any = None,
+    blocks: Any = None,
     boxsize: Any = None,
     **params: Any,
 ) -> Array:
@@ -130,6 +133,8 @@ def kernel_sum(
         Leaves out the term with j = i. Needs m = n.
     mask : callable, optional
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
+    blocks : sequence of (rows, columns), optional
+        Each is a slice or an integer array. Only those pairs exist, and one that is listed twice counts twice.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -153,16 +158,23 @@ def kernel_sum(
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
-        rescaled = normalize or logs is not None
-        described, dtype = describe(X, Y, kernel, params, factors, logs, rescaled=rescaled, batch=batch)
-        if exclude_self:
-            described = described.without_diagonal(0 if batch is None else batch.own_columns())
         several = factors is not None and factors.ndim == 2
         columns = factors if several or factors is None else factors[:, None]
-        totals = (means if normalize else sums)(described.masked(mask), columns, logs)
+        if blocks is not None:
+            totals, dtype = listed_sums(
+                X, Y, blocks, kernel, params, columns, logs, mask, normalize=normalize, exclude_self=exclude_self
+            )
+        else:
+            rescaled = normalize or logs is not None
+            described, dtype = describe(X, Y, kernel, params, factors, logs, rescaled=rescaled, batch=batch)
+            if exclude_self:
+                described = described.without_diagonal(0 if batch is None else batch.own_columns())
+            totals = (means if normalize else sums)(described.masked(mask), columns, logs)
         return rounded(totals if several else totals[:, 0], dtype)
 
-    return _for_each_row(of, X, Y, mask_op(mask), device=True)
+    if blocks is not None:
+        refuse_batch(X, Y)
+    return _for_each_row(of, X, Y, mask_op(mask), device=blocks is None)
 
 
 def kernel_logsumexp(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -78,6 +80,24 @@ def ratios(totals: Array, weighted: bool) -> Array:
     """The means, from `lowered_sums`."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return (totals[:, :-1] if weighted else totals) / totals[:, -1:]
+
+
+def scaled_part(kernel: Kernel, totals: np.ndarray, offset: Any, peak: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """Sums over some of the columns, as `lowered_sums` gives them, in three float64 arrays for `added_scaled`.
+
+    The offset and the peak stay apart because a huge offset, from the log weights, would round the peak away.
+    """
+    peak = np.zeros(len(totals)) if peak is None else np.where(peak == np.finfo(kernel.real).min, -math.inf, peak)
+    wide = np.promote_types(totals.dtype, np.float64)
+    return totals.astype(wide), np.full((len(totals), 1), offset, np.float64), peak[:, None].astype(np.float64)
+
+
+def added_scaled(parts: Sequence[Sequence[np.ndarray]]) -> tuple[np.ndarray, ...]:
+    totals, offsets, peaks = map(np.stack, zip(*parts, strict=True))
+    offset = np.take_along_axis(offsets, (offsets + peaks).argmax(axis=0)[None], 0)[0]  # The heaviest part's.
+    terms = zip(offsets - offset + peaks, totals, strict=True)
+    peak, total = reduce(scaled_sum, terms, (np.full_like(offset, np.finfo(float).min), np.zeros_like(totals[0])))
+    return total, offset, peak
 
 
 def log_sums(kernel: Kernel, log_weights: Array | None) -> Array:

@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
     factor: Term | None = None
     exponent: Term | None = None
     decays: bool = False  # Whether the exponent is known to be at most about 0, so that its exp cannot overflow.
-    diagonal: Any = None  # The terms that are left out, as for `without_diagonal`.
+    is_left_out: Callable[[Any, Any], Any] | None = None  # What `without` was given.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,9 +82,13 @@ class Kernel(NamedTuple):
     def without_diagonal(self, diagonal: int | np.ndarray) -> Kernel:
         """With zeros where j - i is `diagonal` or, for an array, where j is diagonal[i]."""
         if isinstance(diagonal, np.ndarray):
-            return self._without(lambda i, j: diagonal[i] == j)._replace(diagonal=diagonal)
+            return self.without(lambda i, j: diagonal[i] == j)
         offset = np.int64(diagonal)
-        return self._without(lambda i, j: i + offset == j)._replace(diagonal=offset)
+        return self.without(lambda i, j: i + offset == j)
+
+    def without(self, is_left_out: Callable[[Any, Any], Any]) -> Kernel:
+        """With zeros where that holds of i and j, even after `scaled`."""
+        return self._without(is_left_out)._replace(is_left_out=is_left_out)
 
     def _without(self, is_left_out: Callable[[Any, Any], Any]) -> Kernel:
         def masked(term: Term | None, nothing: Any) -> Term | None:
@@ -111,7 +115,7 @@ class Kernel(NamedTuple):
         if np.isfinite(log_weights).all():
             return kernel
         kernel = kernel._without(lambda i, j: log_weights[j] == never)
-        return kernel if self.diagonal is None else kernel.without_diagonal(self.diagonal)
+        return kernel if self.is_left_out is None else kernel._without(self.is_left_out)
 
     def lowered(self, peaks: Array) -> Kernel:
         """Row i over exp(peaks[i]), given each row's greatest exponent."""

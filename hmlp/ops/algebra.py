@@ -98,17 +98,22 @@ def mask_op(mask: Any) -> Op | None:
     """The argument `mask`, as an op that takes i, j and batch and gives one bool."""
     if mask is None:
         return None
-    if not callable(mask):
-        raise TypeError(
-            f"mask must be a function of (i, j) or (i, j, batch), not {type(mask).__name__}; "
-            "for an array M of bools, pass mask=lambda i, j: M[i, j]"
-        )
-    arguments = (("i", INDEX), ("j", INDEX), ("batch", INDEX))[: _count(mask, "mask")]
+    arguments = (("i", INDEX), ("j", INDEX), ("batch", INDEX))[: mask_arity(mask)]
     traced = _typed(mask, "mask", arguments, Target("mask", ("bool_",), False))
     if traced.form.is_tuple:
         raise TypeError("mask must give one truth value, but gives a tuple; join its members with `and` or `or`")
     _warn_if_scalar(traced.op.values)
     return with_columns_contiguous(traced.op)
+
+
+def mask_arity(mask: Any) -> int:
+    """How many arguments to pass to it."""
+    if not callable(mask):
+        raise TypeError(
+            f"mask must be a function of (i, j) or (i, j, batch), not {type(mask).__name__}; "
+            "for an array M of bools, pass mask=lambda i, j: M[i, j]"
+        )
+    return _count(mask, "mask")
 
 
 def _check_count(op: Any, total: Form, result: Form, init_name: str) -> None:

@@ -44,13 +44,27 @@ def _has_sets(x: Any) -> bool:
     return is_ragged(x) or axes + getattr(first, "ndim", 0) > 2
 
 
-def _starts(sizes: np.ndarray) -> np.ndarray:
+def starts_of(sizes: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-def _places(sizes: np.ndarray) -> np.ndarray:
+def places(sizes: np.ndarray) -> np.ndarray:
     """Numbers the elements of each run from 0: [2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(sizes.sum()) - _starts(sizes).repeat(sizes)
+    return np.arange(sizes.sum()) - starts_of(sizes).repeat(sizes)
+
+
+def ranges_of(m: np.ndarray, first_columns: np.ndarray, n: np.ndarray, least_height: int) -> tuple[Ranges, np.ndarray]:
+    """The domain of rectangles whose rows follow each other, and the rectangle that each of its blocks is cut from.
+
+    Each block packs its columns anew, but is one thread's.
+    """
+    rows = int(m.sum())
+    height = max(1024 if rows >= 1 << 15 else 256, least_height)
+    counts = -(-m // height)
+    owners = np.arange(len(m)).repeat(counts)
+    first_rows = starts_of(m)[owners] + places(counts) * height
+    columns = np.column_stack([first_columns, first_columns + n])[owners]
+    return Ranges(np.append(first_rows, rows), np.arange(len(owners) + 1), columns), owners
 
 
 class _Sets(list[np.ndarray]):
@@ -85,7 +99,7 @@ class Side:
             self.stored_shape, count = stack.shape[:-2], math.prod(stack.shape[:-2])
             self._arrays = _Sets([stack.reshape(count * stack.shape[-2], stack.shape[-1])], name)
             self.sizes, self.size = np.full(count, stack.shape[-2], np.int64), stack.shape[-2]
-        self.starts, self.lines = _starts(self.sizes), int(self.sizes.sum())
+        self.starts, self.lines = starts_of(self.sizes), int(self.sizes.sum())
         self.width = self._arrays[0].shape[1] if self._arrays else 0
         for (_, (width,), _), n in self._arrays.forms.items():
             if width != self.width:
@@ -114,7 +128,7 @@ class Side:
         addresses = np.fromiter(map(data_address, arrays), np.int64)
         strides = np.array([array.strides[0] for array in arrays], np.int64)
         picks = strides.repeat(sizes)  # The step to each point from the one before, which is then summed up.
-        picks[_starts(sizes)] = addresses - np.append(addresses[0], (addresses + (sizes - 1) * strides)[:-1])
+        picks[starts_of(sizes)] = addresses - np.append(addresses[0], (addresses + (sizes - 1) * strides)[:-1])
         np.cumsum(picks, out=picks)
         first = arrays[0]
         return np.lib.stride_tricks.as_strided(first, (1, self.width), (1, first.strides[1]), writeable=False), picks
@@ -135,25 +149,22 @@ class Batch:
         )
         self.m, self.n = self.x.sizes[x_sets], self.y.sizes[y_sets]
         self.first_rows, self.first_lines, self.first_columns = (
-            _starts(self.m),
+            starts_of(self.m),
             self.x.starts[x_sets],
             self.y.starts[y_sets],
         )
         self.rows, self.columns = int(self.m.sum()), self.y.lines
         self.shares_x, self.shares_y = len(self.x.sizes) != self.count, len(self.y.sizes) != self.count
+        self.counts = {"i": self.m.max(initial=0), "j": self.n.max(initial=0)}  # The user's indices stay below these.
+        self.labels: dict[str, np.ndarray] = {}  # The user's i for each row and j for each column, if not their places.
         self.ranges: Ranges | None = None
         self.owners = np.zeros(1, np.int64)  # The member of each block of rows.
         if self.count != 1:
             self.cut_into_blocks()
 
     def cut_into_blocks(self, least_height: int = 0) -> None:
-        """Makes the domain `Ranges`. Each block packs its columns anew, but is one thread's."""
-        height = max(1024 if self.rows >= 1 << 15 else 256, least_height)
-        counts = -(-self.m // height)
-        self.owners = owners = np.arange(self.count).repeat(counts)
-        first_rows = self.first_rows[owners] + (np.arange(len(owners)) - _starts(counts)[owners]) * height
-        columns = np.column_stack([self.first_columns, self.first_columns + self.n])[owners]
-        self.ranges = Ranges(np.append(first_rows, self.rows), np.arange(len(owners) + 1), columns)
+        """Makes the domain `Ranges`."""
+        self.ranges, self.owners = ranges_of(self.m, self.first_columns, self.n, least_height)
 
     @cached_property
     def clouds(self) -> tuple[Cloud, Cloud] | None:
@@ -181,7 +192,7 @@ class Batch:
 
         Its `finish` then gets the member's i, j and batch where it asks for them.
         """
-        if self.count == 1:
+        if self.ranges is None:
             return pairing
         finish = self.bound(pairing.algebra.finish)
         a = pairing.a.picked(self.lines_of_rows()) if self.shares_x else pairing.a
@@ -191,7 +202,7 @@ class Batch:
         """An op of the user's i, j and batch, as one of the problem's row, column and block."""
         if self.count == 1 or not op.graph.inputs.keys() & {"i", "j", "batch"}:
             return op
-        own = {"i": _places(self.m), "j": _places(self.y.sizes), "block": self.owners}
+        own = {"i": places(self.m), "j": places(self.y.sizes), "block": self.owners}
         return reindexed(renamed(op, {"batch": "block"}), own)
 
     def pairs(self) -> int:
@@ -199,7 +210,7 @@ class Batch:
 
     def pair_offsets(self) -> np.ndarray:
         """For each row: with a column added, the pair's place among all the members' matrices in turn."""
-        return _starts(self.n.repeat(self.m)) - self.first_columns.repeat(self.m)
+        return starts_of(self.n.repeat(self.m)) - self.first_columns.repeat(self.m)
 
     def local(self, columns: np.ndarray) -> np.ndarray:
         """Each row's column numbers as its member's j. -1 stays."""
@@ -220,8 +231,8 @@ class Batch:
         """Likewise, if that axis is the pairs."""
         if not self.is_ragged:
             return result.reshape(*self.shape, self.x.size, self.y.size, *result.shape[1:])
-        places = zip(_starts(self.m * self.n).tolist(), self.m.tolist(), self.n.tolist(), strict=True)
-        return [result[first : first + m * n].reshape(m, n, *result.shape[1:]) for first, m, n in places]
+        spans = zip(starts_of(self.m * self.n).tolist(), self.m.tolist(), self.n.tolist(), strict=True)
+        return [result[first : first + m * n].reshape(m, n, *result.shape[1:]) for first, m, n in spans]
 
     def by_triangles(self, result: np.ndarray) -> Any:
         """Likewise, if it is the pairs with j > i."""

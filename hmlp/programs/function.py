@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import as_array, native
+from hmlp.gate.blocks import checked_blocks
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
 from hmlp.programs import reductions
 from hmlp.programs.batches import Batch, alike
+from hmlp.programs.listed import Listed, refuse_batch
 from hmlp.programs.monoids import MONOIDS
-from hmlp.programs.program import program_of
+from hmlp.programs.parts import in_parts
+from hmlp.programs.program import program_of, traced
 
 _ALL_BINS = 1 << 21  # Of all the blocks of a histogram's rows, unless there are more in its result.
 
@@ -83,6 +86,7 @@ def pairwise(
     reduce: str | TopK | Histogram | None = None,
     *,
     mask: Any = None,
+    blocks: Any = None,
     boxsize: Any = None,
 ) -> Any:
     """A function of two whole points, for every pair of a row of X and a row of Y.
@@ -101,6 +105,9 @@ def pairwise(
         the values under softmax(score), where `f` gives (score, value). No reduction forms the matrix.
     mask : callable, optional
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist. Needs `reduce`.
+    blocks : sequence of (rows, columns), optional
+        Each is a slice or an integer array. Only those pairs exist, and one that is listed twice counts twice.
+        Needs `reduce`, and takes no batch.
     boxsize : float or array_like of shape (d,), optional
         The period of all coordinates, or of each, with inf for none. y stands for its image nearest to x.
 
@@ -123,7 +130,9 @@ def pairwise(
     >>> hmlp.pairwise(lambda x, y: y - x, X, reduce="sum")[0]
     array([ 9., 12.])
     """
-    check_reduce(reduce, mask=mask)
+    check_reduce(reduce, mask=mask, blocks=blocks)
+    if blocks is not None:
+        return _of_blocks(f, X, Y, reduce, mask_op(mask), blocks, boxsize)
     batches, mask = alike(X, Y), mask_op(mask)
     if len(batches) == 1:
         return _of_batch(f, batches[0], reduce, mask, boxsize)
@@ -138,6 +147,26 @@ def _of_batch(f: Any, batch: Batch, reduce: Any, mask: Op | None, boxsize: Any) 
         return []
     check_enough_points(reduce, batch)
     return reduced(f, batch, reduce, mask, boxsize)
+
+
+def _of_blocks(f: Any, X: Any, Y: Any, reduce: Any, mask: Op | None, blocks: Any, boxsize: Any) -> Any:
+    refuse_batch(X, Y)
+    whole = Batch(X, Y)
+    check_enough_points(reduce, whole)
+    X, Y, function = whole.x.flat, whole.y.flat, traced(f, whole.x, whole.y, boxsize=boxsize)
+    rows, columns = checked_blocks(blocks, len(X), len(Y))
+    if isinstance(reduce, Histogram):  # Each block has bins of its own, so only so many run at once.
+        count = max(1, _ALL_BINS // len(reduce.edges))
+        groups = zip(rows.groups(count), columns.groups(count), strict=True)
+        return sum(reduced(function, Listed(X, Y, *group), reduce, mask) for group in groups)
+    is_top_k = isinstance(reduce, TopK)  # Of equal values it keeps the first, which must have the lowest j.
+    listed, reduction = Listed(X, Y, rows, columns.sorted() if is_top_k else columns), in_parts(reduce, function)
+    with program_of(function, listed, mask=mask) as program:
+        part = reduction.part(program, 0)
+    results = reduction.result(
+        list(map(listed.added, part)) if reduce == "sum" else listed.merged(part, reduction.merge)
+    )
+    return tuple(results) if is_top_k or (function.form.is_tuple and reduce != "softmax") else results[0]
 
 
 def check_enough_points(reduce: Any, batch: Batch) -> None:

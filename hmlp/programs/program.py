@@ -164,7 +164,7 @@ class Program:
     def _with_known_values(self, roots: list[int]) -> list[int]:
         """Drops the checks that i, j and batch surely pass, and multiplies where it would divide by a power of two."""
         batch = self.batch
-        counts = {"i": batch.m.max(initial=0), "j": batch.n.max(initial=0), "batch": batch.numbers.max(initial=-1) + 1}
+        counts = batch.counts | {"batch": batch.numbers.max(initial=-1) + 1}
         roots = simplified_by_signs(self.r, without_sure_checks(self.r, roots, counts))
         return self.rewritten(roots, self._exact_product)
 
@@ -200,6 +200,8 @@ class Program:
             member = self.load(batch.numbers[owners], self.block)
             if batch.shares_x:
                 self.line = less(self.i, batch.first_rows - batch.first_lines)
+        if batch.labels:
+            own_i, self.own_j = self.load(batch.labels["i"], self.i), self.load(batch.labels["j"], self.j)
         names = {"i": own_i, "j": self.own_j, "batch": member, "row": self.line, "column": self.j}
         return substituted(r, roots, {r.emit("input", INT64, (), name): node for name, node in names.items()})
 

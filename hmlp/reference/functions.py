@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hmlp.products.arguments import check_products, is_list_batch, returned
 from hmlp.products.strassen import term_dtype
+from hmlp.reference.leaving_out import predicate
 from hmlp.reference.loops import Evaluation
 
 
@@ -59,6 +60,7 @@ def gkrm_ref(
     out: Any = None,
     dtype: DTypeLike | None = None,
     acc_dtype: DTypeLike | None = None,
+    mask: Callable[..., Any] | None = None,
 ) -> Any:
     """Compute `gkrm` by its definition, one Python call for each term: for checking small cases.
 
@@ -72,16 +74,24 @@ def gkrm_ref(
     """
     ops = {"op1": op1, "op2": op2, "opkernel": opkernel, "init_v": init_v, "dtype": dtype, "acc_dtype": acc_dtype}
     ops["opreduce"], ops["init_c"] = opreduce, init_c
-    return _run(trans_a, trans_b, A, B, out, ops, False, False)
+    return _run(trans_a, trans_b, A, B, out, ops, False, False, mask)
 
 
 def _run(
-    trans_a: str, trans_b: str, A: Any, B: Any, out: Any, ops: dict[str, Any], accumulate: bool, strassen: bool
+    trans_a: str,
+    trans_b: str,
+    A: Any,
+    B: Any,
+    out: Any,
+    ops: dict[str, Any],
+    accumulate: bool,
+    strassen: bool,
+    mask: Any = None,
 ) -> Any:
     products = check_products(trans_a, trans_b, A, B, out, reduces="opreduce" in ops, device=False)
     with np.errstate(all="ignore"):
         # Everything is read before anything is written, since `out` may overlap it.
-        evaluated = [Evaluation(each, ops, accumulate, q).run() for q, each in enumerate(products)]
+        evaluated = [Evaluation(each, ops, accumulate, q, predicate(mask)).run() for q, each in enumerate(products)]
     if strassen:
         for algebra, _ in evaluated:
             term_dtype(algebra.fold)

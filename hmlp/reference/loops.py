@@ -20,6 +20,7 @@ from hmlp.ops.fingerprint import held_cautions
 from hmlp.ops.graph import Algebra
 from hmlp.ops.trace import arity
 from hmlp.products.arguments import Product, check_types
+from hmlp.reference.leaving_out import Exists, predicate
 from hmlp.reference.meaning import meaning
 
 # How many arguments each op may take, the fewest first.
@@ -42,8 +43,11 @@ class _State(NamedTuple):
 class Evaluation:
     """One product, by its definition. `ops` has the ops, the initial values and the dtypes."""
 
-    def __init__(self, product: Product, ops: dict[str, Any], accumulate: bool, first_batch: int) -> None:
+    def __init__(
+        self, product: Product, ops: dict[str, Any], accumulate: bool, first_batch: int, exists: Exists
+    ) -> None:
         self._product, self._ops, self._accumulate, self._first_batch = product, ops, accumulate, first_batch
+        self._exists = exists
         # For each op, one result of each type that it has given.
         self._seen: dict[str, dict[Any, Any]] = {name: {} for name in _COUNTS if ops.get(name) is not None}
 
@@ -76,11 +80,12 @@ class Evaluation:
 
     def _survey(self, complaint: Exception | None) -> None:
         """Runs the ops with no casts between them, to see their types. An empty product is replaced by ones."""
-        a, b = self._product.a, self._product.b
+        a, b, exists = self._product.a, self._product.b, self._exists
         if not a.size or not b.size:
             a, b = (np.ones([max(length, 1) for length in x.shape], x.dtype) for x in (a, b))
+            exists = predicate(None)
         try:
-            self._values(a, b, _State(self._ops["init_v"]), _State(self._ops.get("init_c")))
+            self._values(a, b, _State(self._ops["init_v"]), _State(self._ops.get("init_c")), exists)
         except Exception as error:
             if isinstance(complaint, TypeError | ValueError) and isinstance(error, TypeError | IndexError):
                 raise complaint from None  # A bad argument, which the complaint names.
@@ -92,7 +97,7 @@ class Evaluation:
         v = _state(algebra.fold.init, self._v_is_tuple(algebra, ops), ops["acc_dtype"] is not None)
         c = _State(None) if algebra.reduce is None else _state(algebra.reduce.init, algebra.is_tuple, False)
         is_forced = ops["dtype"] is not None or product.out is not None
-        for position, value in enumerate(self._values(product.a, product.b, v, c)):
+        for position, value in enumerate(self._values(product.a, product.b, v, c, self._exists)):
             for result, scalar in zip(results, _members(_cast(value, algebra.dtypes, is_forced)), strict=True):
                 result.flat[position] = scalar
         return results
@@ -107,7 +112,7 @@ class Evaluation:
         with held_cautions():
             return gkmm_algebra(a, b, op1=ops["op1"], op2=ops["op2"], acc_dtype=ops["acc_dtype"]).is_tuple
 
-    def _values(self, a: np.ndarray, b: np.ndarray, v: _State, c: _State) -> list[Any]:
+    def _values(self, a: np.ndarray, b: np.ndarray, v: _State, c: _State, exists: Exists) -> list[Any]:
         """The elements of the result, in C order."""
         product, acc = self._product, _acc_dtypes(self._ops["acc_dtype"])
         op1, op2, opkernel, opreduce = map(self._watched, ("op1", "op2", "opkernel", "opreduce"))
@@ -129,11 +134,11 @@ class Evaluation:
 
         values = []
         for batch, member in enumerate(np.ndindex(*batch_shape), self._first_batch):
-            rows = [[element(member, i, j, batch) for j in range(n)] for i in range(m)]
+            rows = [[element(member, i, j, batch) for j in range(n) if exists(i, j, batch)] for i in range(m)]
             if "opreduce" not in self._ops:
                 values += [value for row in rows for value in row]
             elif product.folds_rows:
-                values.append(_fold(opreduce, c, [value for (value,) in rows]))
+                values.append(_fold(opreduce, c, [value for row in rows for value in row]))
             else:
                 values += [_fold(opreduce, c, row) for row in rows]
         return values
@@ -163,6 +168,8 @@ def _state(init: tuple[np.generic, ...], is_tuple: bool, is_forced: bool) -> _St
 def _fold(op: Callable[..., Any], state: _State, terms: list[Any]) -> Any:
     value, dtypes, is_forced = state
     if value is None:
+        if not terms:  # A mask left none, in a run whose result is not used.
+            return None
         value, *terms = terms
         value = _cast(value, [np.asarray(x).dtype for x in _members(value)], True)
     if dtypes is not None:

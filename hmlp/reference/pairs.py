@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hmlp.gate.arrays import as_array, native
+from hmlp.gate.box import checked_box
 from hmlp.gate.host import is_array
+from hmlp.reference.leaving_out import Exists, listed_pairs, nearest_image, predicate
 from hmlp.reference.loops import computed, fits
 from hmlp.reference.meaning import keeping_float16, meaning
-from hmlp.reference.reductions import check_reduction, reduced
+from hmlp.reference.reductions import check_reduction, reduced, reduced_over
 
 
 class _Member(NamedTuple):
@@ -24,6 +26,20 @@ class _Member(NamedTuple):
     Y: np.ndarray
 
 
+class _Call(NamedTuple):
+    """The arguments other than the points."""
+
+    f: Callable[..., Any]  # Takes x, y, i, j and batch.
+    reduce: Any
+    exists: Exists
+    blocks: Any
+    boxsize: Any
+
+    def pairs(self, member: _Member) -> list[tuple[int, int]]:
+        listed = listed_pairs(self.blocks, len(member.X), len(member.Y))
+        return [(i, j) for i, j in listed if self.exists(i, j, member.batch)]
+
+
 class _Column(NamedTuple):
     """The type of one member of f's result."""
 
@@ -31,7 +47,16 @@ class _Column(NamedTuple):
     dtype: np.dtype
 
 
-def pairwise_ref(f: Callable[..., Any], X: ArrayLike, Y: ArrayLike | None = None, reduce: Any = None) -> Any:
+def pairwise_ref(
+    f: Callable[..., Any],
+    X: ArrayLike,
+    Y: ArrayLike | None = None,
+    reduce: Any = None,
+    *,
+    mask: Any = None,
+    blocks: Any = None,
+    boxsize: Any = None,
+) -> Any:
     """Compute `pairwise` by its definition, one Python call for each pair: for checking small cases.
 
     It takes the same arguments, on the host only, and any callable. It knows the types of only those branches of f
@@ -48,11 +73,17 @@ def pairwise_ref(f: Callable[..., Any], X: ArrayLike, Y: ArrayLike | None = None
            [-1, -2]])
     """
     check_reduction(reduce)
-    call, Y = _on_five_arguments(f), X if Y is None else Y
+    call, Y = _Call(_on_five_arguments(f), reduce, predicate(mask), blocks, boxsize), X if Y is None else Y
+    if reduce is None and (mask is not None or blocks is not None):
+        raise ValueError("mask and blocks need a reduce")
+    if blocks is not None and any(
+        _is_list(side) or as_array(side, name).ndim > 2 for side, name in ((X, "X"), (Y, "Y"))
+    ):
+        raise ValueError("blocks cannot be combined with a batch")
     with np.errstate(all="ignore"):
         if _is_list(X) or _is_list(Y):
-            return _of_lists(call, X, Y, reduce)
-        return _of_stacks(call, _points(X, "X"), _points(Y, "Y"), reduce)
+            return _of_lists(call, X, Y)
+        return _of_stacks(call, _points(X, "X"), _points(Y, "Y"))
 
 
 def _on_five_arguments(f: Any) -> Callable[..., Any]:
@@ -81,7 +112,7 @@ def _points(X: Any, name: str, may_be_stack: bool = True) -> np.ndarray:
     return X
 
 
-def _of_stacks(call: Callable[..., Any], X: np.ndarray, Y: np.ndarray, reduce: Any) -> Any:
+def _of_stacks(call: _Call, X: np.ndarray, Y: np.ndarray) -> Any:
     try:
         axes = np.broadcast_shapes(X.shape[:-2], Y.shape[:-2])
     except ValueError:
@@ -89,7 +120,9 @@ def _of_stacks(call: Callable[..., Any], X: np.ndarray, Y: np.ndarray, reduce: A
     X, Y = (np.broadcast_to(side, axes + side.shape[-2:]) for side in (X, Y))
     members = [_Member(batch, X[at], Y[at]) for batch, at in enumerate(np.ndindex(*axes))]
     # An empty stack has the shapes and dtypes that one member of ones would give it.
-    results = _results(call, members or [_Member(0, *[np.ones(x.shape[-2:], x.dtype) for x in (X, Y)])], reduce)
+    if not members:
+        call = call._replace(exists=predicate(None))
+    results = _results(call, members or [_Member(0, *[np.ones(x.shape[-2:], x.dtype) for x in (X, Y)])])
 
     def stacked(parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tuple):
@@ -99,7 +132,7 @@ def _of_stacks(call: Callable[..., Any], X: np.ndarray, Y: np.ndarray, reduce: A
     return stacked(results)
 
 
-def _of_lists(call: Callable[..., Any], X: Any, Y: Any, reduce: Any) -> list[Any]:
+def _of_lists(call: _Call, X: Any, Y: Any) -> list[Any]:
     counts = [len(side) for side in (X, Y) if _is_list(side)]
     if len(set(counts)) > 1:
         raise ValueError(f"X and Y are batches of {counts[0]} and {counts[1]} members, which do not match")
@@ -116,44 +149,53 @@ def _of_lists(call: Callable[..., Any], X: Any, Y: Any, reduce: Any) -> list[Any
         alike.setdefault((x.dtype.type, y.dtype.type, x.shape[1], y.shape[1]), []).append(_Member(batch, x, y))
     results: dict[int, Any] = {}
     for members in alike.values():
-        results |= dict(zip([member.batch for member in members], _results(call, members, reduce), strict=True))
+        results |= dict(zip([member.batch for member in members], _results(call, members), strict=True))
     return [results[batch] for batch in range(counts[0])]
 
 
-def _results(call: Callable[..., Any], members: list[_Member], reduce: Any) -> list[Any]:
+def _results(call: _Call, members: list[_Member]) -> list[Any]:
     """Each member's result."""
-    values = [_values(call, member) for member in members]
+    pairs = list(map(call.pairs, members))
+    values = [_values(call, *each) for each in zip(members, pairs, strict=True)]
     seen = [value for each in values for value in each]
-    first = next((member for member in members if len(member.X) and len(member.Y)), None)
+    first = next((each for each in zip(members, pairs, strict=True) if each[1]), None)
     if first is None:
         batch, X, Y = members[0]
-        first = _Member(batch, np.ones((1, X.shape[1]), X.dtype), np.ones((1, Y.shape[1]), Y.dtype))
-        seen = _values(call, first)
+        first = _Member(batch, np.ones((1, X.shape[1]), X.dtype), np.ones((1, Y.shape[1]), Y.dtype)), [(0, 0)]
+        seen = _values(call, *first)
     if len({(isinstance(value, tuple), len(_as_tuple(value))) for value in seen}) > 1:
         raise TypeError("f must give the same kind of result for every pair: no tuple, or tuples of one length")
     columns = _columns(seen)
     stored = [column.dtype for column in columns]
-    if np.dtype(np.float32) in stored and min(first.X.itemsize, first.Y.itemsize) <= 2:
+    if np.dtype(np.float32) in stored and min(first[0].X.itemsize, first[0].Y.itemsize) <= 2:
         with keeping_float16():  # What NumPy's own typing makes float16 is stored as that.
-            narrow = _columns(_values(call, first, native))
-        pairs = zip(stored, [column.dtype for column in narrow], strict=True)
-        stored = [new if (old, new) == (np.float32, np.float16) else old for old, new in pairs]
+            narrow = _columns(_values(call, *first, native))
+        both = zip(stored, [column.dtype for column in narrow], strict=True)
+        stored = [new if (old, new) == (np.float32, np.float16) else old for old, new in both]
 
-    def result(member: _Member, given: list[Any]) -> Any:
-        arrays = [np.empty((len(member.X), len(member.Y), *shape), computed(dtype)) for shape, dtype in columns]
-        for place, value in zip(np.ndindex(len(member.X), len(member.Y)), given, strict=True):
+    def result(member: _Member, pairs: list[tuple[int, int]], given: list[Any]) -> Any:
+        arrays = [np.empty((len(pairs), *shape), computed(dtype)) for shape, dtype in columns]
+        for place, value in enumerate(given):
             for array, part in zip(arrays, _as_tuple(value), strict=True):
                 array[place] = part
-        return reduced(reduce, arrays, stored, isinstance(seen[0], tuple))
+        m, n, is_tuple = len(member.X), len(member.Y), isinstance(seen[0], tuple)
+        if pairs != listed_pairs(None, m, n):
+            return reduced_over(pairs, (m, n), call.reduce, arrays, stored, is_tuple)
+        return reduced(call.reduce, [array.reshape(m, n, *array.shape[1:]) for array in arrays], stored, is_tuple)
 
-    return [result(member, given) for member, given in zip(members, values, strict=True)]
+    return list(map(result, members, pairs, values))
 
 
-def _values(call: Callable[..., Any], member: _Member, dtype_for: Callable[..., np.dtype] = computed) -> list[Any]:
-    """What f gives for each pair, in C order."""
-    X, Y = (side.astype(dtype_for(side.dtype), order="C") for side in (member.X, member.Y))
+def _values(
+    call: _Call, member: _Member, pairs: list[tuple[int, int]], dtype_for: Callable[..., np.dtype] = computed
+) -> list[Any]:
+    """What f gives for each of those pairs."""
+    batch, X, Y = member
+    box = checked_box(call.boxsize, (X.shape[1], Y.shape[1]), (X.dtype, Y.dtype))
+    X, Y = (side.astype(dtype_for(side.dtype if box is None else box.dtype), order="C") for side in (X, Y))
     X.flags.writeable = Y.flags.writeable = False
-    return [_plain(call(x, y, i, j, member.batch)) for i, x in enumerate(X) for j, y in enumerate(Y)]
+    images = (Y[j] if box is None else nearest_image(X[i], Y[j], box.periods) for i, j in pairs)
+    return [_plain(call.f(X[i], y, i, j, batch)) for (i, j), y in zip(pairs, images, strict=True)]
 
 
 def _plain(value: Any) -> Any:

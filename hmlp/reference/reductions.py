@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,39 @@ def reduced(reduce: Any, arrays: list[np.ndarray], dtypes: list[np.dtype], is_tu
         raise TypeError("with reduce=TopK, f must give one number, not a tuple")
     results = tuple(_along_j(reduce, array, dtype) for array, dtype in zip(arrays, dtypes, strict=True))
     return results if is_tuple else results[0]
+
+
+def reduced_over(
+    pairs: list[tuple[int, int]],
+    shape: tuple[int, int],
+    reduce: Any,
+    arrays: list[np.ndarray],
+    dtypes: list[np.dtype],
+    is_tuple: bool,
+) -> Any:
+    """The same over some pairs of a matrix of that shape. They are in rising order, and are the arrays' first axis."""
+    if hasattr(reduce, "edges"):
+        return reduced(reduce, [array[None] for array in arrays], dtypes, is_tuple)
+    (m, n), (all_i, all_j) = shape, np.array(pairs, np.int64).reshape(-1, 2).T
+
+    def of_row(i: int) -> tuple[np.ndarray, ...]:
+        row, j = [array[None, all_i == i] for array in arrays], np.append(all_j[all_i == i], -1)
+        if isinstance(reduce, str):
+            results = _members(reduced(reduce, row, dtypes, is_tuple))
+            return tuple(j[places] for places in results) if reduce.startswith("arg") else results
+        found = SimpleNamespace(k=min(reduce.k, len(j) - 1), largest=reduce.largest)
+        (values, places), missing = reduced(found, row, dtypes, is_tuple), [(0, 0), (0, reduce.k - found.k)]
+        padded = np.full((1, reduce.k), _worst(values.dtype, "max" if reduce.largest else "min"), values.dtype)
+        padded[:, : found.k] = values
+        return padded, np.pad(j[places], missing, constant_values=-1)
+
+    no_rows = reduced(reduce, [np.empty((0, n, *array.shape[1:]), array.dtype) for array in arrays], dtypes, is_tuple)
+    results = tuple(map(np.concatenate, zip(_members(no_rows), *map(of_row, range(m)), strict=True)))
+    return results if isinstance(no_rows, tuple) else results[0]
+
+
+def _members(result: Any) -> tuple[np.ndarray, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _along_j(reduce: Any, values: np.ndarray, dtype: np.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""Compares `pairwise` with `pairwise_ref` on randomly composed functions of points.
+"""Compares `pairwise` with `pairwise_ref` on randomly composed functions of points, masks, blocks and boxes.
 
     python -m tests.support.fuzz_pairwise --first 0 --cases 500
 
@@ -39,6 +39,8 @@ ROUNDING_SCALARS = "np.linalg.norm({U}); math.exp(-abs({S} / 16)); np.tanh({S} /
 ROUNDING_SCALARS_OF_SOME = "{U}.mean(); np.mean({U}); np.var({U})"
 MASKS = "{V!} < {V!}; {V!} >= {S!}; {V!} == {V!}; ({V!} > 0) & ({V!} != 1); ~({V!} > 1)"
 TESTS = "{S!} < {S!}; {S!} > 1; {D}.any(); np.all({D}); any({D}); all({D}); i <= j; (i + j) % 2 == 0"
+PAIR_MASKS = "j <= i; abs(i - j) <= batch + 1; (i + j) % 3; i > 2 and j != 1; {p}[i, j] > 0; {q}[i] == {q}[j]; i < 0"
+PERIODS = (2, 4, 8, math.inf)  # Powers of two keep whole numbers exact.
 
 
 class Writer:
@@ -157,7 +159,7 @@ class Writer:
 class Case:
     """One call, made from a seed."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, with_keywords=False):
         rng = self.rng = random.Random(seed)
         widths = [rng.choice(LENGTHS)] * 2 if rng.random() < 0.8 else rng.choices(LENGTHS, k=2)
         self.batches = rng.choice(["none", "none", "stacks", "lists"])
@@ -175,6 +177,25 @@ class Case:
         self.branches = any(word in self.source for word in (" if ", "max((", "min((", "sum(("))
         self.tolerance = 3e-4 if "f4" in writer.dtypes else 1e-11
         self.report = f"seed {seed}: {self.source}\nreduce={self.reduce}, widths {widths}, {m=}, {n=}, {self.batches}"
+        self.keywords = self._keywords(writer, m, n) if with_keywords else {}
+
+    def _keywords(self, writer, m, n):
+        rng, (d, e), keywords = self.rng, writer.widths, {}
+        if self.reduce is not None and rng.random() < 0.7:
+            arrays = {"p": writer.captured(MOST_POINTS, MOST_POINTS), "q": writer.captured(MOST_POINTS)}
+            keywords["mask"] = "lambda i, j, batch: " + rng.choice(PAIR_MASKS.split(";")).format(**arrays)
+        if self.reduce is not None and self.batches == "none" and rng.random() < 0.7:
+            keywords["blocks"] = [(self._indices(m), self._indices(n)) for _ in range(rng.choice([0, 1, 3, 9]))]
+        if d == e and rng.random() < 0.5:
+            keywords["boxsize"] = rng.choice([rng.choice(PERIODS), rng.choices(PERIODS, k=d)])
+        self.report += f"\n{keywords}"
+        return keywords | ({"mask": eval(keywords["mask"], writer.scope)} if "mask" in keywords else {})
+
+    def _indices(self, count):
+        rng = self.rng
+        if not count or rng.random() < 0.5:
+            return slice(*rng.choices([None, *range(-count - 1, count + 2)], k=2), rng.choice([None, None, 2, -1]))
+        return np.array(rng.choices(range(-count, count), k=rng.randrange(9)), np.int64)
 
     def _points(self, writer, m, rows, ragged):
         rng, (d, e), n = self.rng, writer.widths, rows[0]
@@ -215,7 +236,7 @@ class Case:
         X, Y = ([*map(layout, x)] if isinstance(x, list) else x if x is None else layout(x) for x in (self.X, self.Y))
         try:
             with warnings.catch_warnings(action="error"):
-                return function(self.f, X, Y, self.reduce)
+                return function(self.f, X, Y, self.reduce, **self.keywords)
         except (OverflowError, TypeError, ValueError) as error:
             return error
 
@@ -245,7 +266,8 @@ def compare(case, found, expected):
     for x, y in arrays_in(found, expected):
         if case.branches and (x.dtype, x.shape) != (y.dtype, y.shape):  # The reference missed a branch's type.
             y = np.broadcast_to(y[..., None], x.shape) if x.ndim > y.ndim else y
-            if case.reduce in ("min", "max") and 0 in [Y.shape[-2] for Y in _members(case)]:
+            has_empty_rows = case.keywords.keys() & {"mask", "blocks"} or 0 in [Y.shape[-2] for Y in _members(case)]
+            if has_empty_rows and (case.reduce in ("min", "max") or isinstance(case.reduce, hmlp.TopK)):
                 continue  # The identity is that of the dtype.
         else:
             assert (x.dtype, x.shape) == (y.dtype, y.shape), f"{x.dtype}{x.shape}, not {y.dtype}{y.shape}"
@@ -263,9 +285,9 @@ def _members(case):
     return Y if isinstance(Y, list) else [Y]
 
 
-def check(seed):
+def check(seed, with_keywords=False):
     """Raises AssertionError where the two differ. Tells whether the case gave values."""
-    case = Case(seed)
+    case = Case(seed, with_keywords)
     try:
         expected = case.outcome(hmlp.pairwise_ref)
         with case.options():
@@ -292,10 +314,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--cases", type=int, default=500, help="how many cases to run")
+    parser.add_argument("--keywords", action="store_true", help="also draw mask, blocks and boxsize")
     arguments, tally = parser.parse_args(), collections.Counter()
     for seed in itertools.islice(itertools.count(arguments.first), arguments.cases):
         try:
-            tally["gave values" if check(seed) else "raised on both sides"] += 1
+            tally["gave values" if check(seed, arguments.keywords) else "raised on both sides"] += 1
         except Exception as error:
             tally["failures"] += 1
             print(f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ()), "", sep="\n", flush=True)
