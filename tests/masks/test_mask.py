@@ -48,7 +48,8 @@ def assert_neighbours(found, expected):
     ],
 )
 def test_a_masked_nan_enters_no_reduction(reduce, expected):
-    assert_allclose(pairwise(distance, X, POISONED, reduce, mask=allowed), expected)
+    for function in (pairwise, hmlp.pairwise_ref):
+        assert_allclose(function(distance, X, POISONED, reduce, mask=allowed), expected)
 
 
 @pytest.mark.parametrize("unused", [1.0, np.nan])
@@ -92,14 +93,15 @@ def test_only_pairs_that_exist_raise():
         calls[0](lambda i, j: short[j] > 5)
 
 
-def test_gkrm():
+@pytest.mark.parametrize("gkrm", [gkrm, hmlp.gkrm_ref])
+def test_gkrm(gkrm):
     assert_allclose(gkrm(opN, opT, X, POISONED, mask=allowed), (X @ Y.T * M).sum(1))
     assert_allclose(gkrm(opN, opT, X, Y, opreduce=min, mask=allowed), np.where(M, X @ Y.T, np.inf).min(1))
     assert_allclose(gkrm(opN, opN, X, Y[0], mask=lambda i, j: i % 3), (X @ Y[0])[np.arange(37) % 3 > 0].sum())
     expected = [(X @ Y[: n + 1].T).sum(1) for n in range(2)]
     for A, B in (([X, X], [Y, Y]), (np.stack([X, X]), Y)):
         assert_allclose(gkrm(opN, opT, A, B, mask=lambda i, j, batch: j <= batch), expected)
-    assert hmlp.explain(gkrm, opN, opT, X, Y, mask=allowed).vectorized
+    assert hmlp.explain(hmlp.gkrm, opN, opT, X, Y, mask=allowed).vectorized
 
 
 def test_a_mask_may_overlap_out():

@@ -30,7 +30,7 @@ def test_random_functions_under_every_reduction():
     @settings(max_examples=80)
     @given(st.integers(0, 2**32))
     def run(seed):
-        gave_values.append(check(seed))
+        gave_values.append(check(seed, with_keywords=seed % 2 == 1))
 
     run()
     assert np.mean(gave_values) > 0.8
