@@ -41,7 +41,7 @@ def checked_blocks(blocks: Any, m: int, n: int) -> tuple[Runs, Runs]:
         raise TypeError(f"blocks must be a sequence of (rows, columns), not {type(blocks).__name__}") from None
     if not (set(map(type, blocks)) <= {tuple, list} and set(map(len, blocks)) <= {2}):
         for number, block in enumerate(blocks):
-            if not (isinstance(block, tuple | list) or getattr(block, "ndim", 0)) or len(block) != 2:
+            if not (isinstance(block, tuple | list) or getattr(block, "ndim", 0) > 0) or len(block) != 2:
                 raise TypeError(f"blocks[{number}] must be a pair (rows, columns), not {block!r:.60}")
     rows = _runs([block[0] for block in blocks], m, "rows", "X")
     columns = _runs([block[1] for block in blocks], n, "columns", "Y")

@@ -31,7 +31,7 @@ def listed_sums(
     rows, columns = listed.labels["i"], listed.labels["j"]
     if isinstance(kernel, str):
         describe(X, Y, kernel, params)  # Its errors then name the user's rows and shapes.
-        if np.ndim(params.get("gamma")):
+        if np.ndim(params.get("gamma", 0)):
             params = params | {"gamma": np.asarray(params["gamma"])[columns]}
     weights, logs = (None if each is None else each.take(columns, axis=0) for each in (weights, log_weights))
     rescaled = normalize or logs is not None

@@ -127,7 +127,7 @@ def _method(semiring: str, products: list[Product]) -> Method | None:
 
 def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:
     """Two small matrices need no batches, aliasing or shortcut, each of which outlasts their arithmetic."""
-    algebra, _, prepare_a, prepare_b, _ = _recipe(semiring, Types(A.dtype, B.dtype))
+    algebra, _, prepare_a, prepare_b = _recipe(semiring, Types(A.dtype, B.dtype))[:4]
     C = np.empty((len(A), B.shape[1]), algebra.dtypes[0])
     run(Problem(algebra, Operand((A,), prepare_a), Operand((B.T,), prepare_b), Store((C,))))
     return C
