@@ -55,7 +55,8 @@ def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | Non
         return sums(kernel, None), offset, peaks
     ones = np.ones_like(weights, shape=(len(weights), 1))
     columns = np.concatenate([_in_use(weights, log_weights), ones], axis=1)
-    if (abs(columns) > np.finfo(kernel.real).max / _HEADROOM).any():  # A sum can overflow where its mean does not.
+    is_huge = (abs(columns) > np.finfo(kernel.real).max / _HEADROOM) & np.isfinite(columns)
+    if is_huge.any():  # A sum can overflow where its mean does not.
         columns, offset = columns / _HEADROOM, offset + math.log(_HEADROOM)
     return sums(kernel, columns), offset, peaks
 

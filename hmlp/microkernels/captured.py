@@ -123,5 +123,5 @@ class Callee:
 
         flat = [plane for planes in args for plane in planes]
         uniform = all(plane.lanes == 1 for plane in flat)
-        outputs = iter(each_lane(once, live.lane(0) if uniform else live, *flat))
+        outputs = iter(each_lane(once, live.any() if uniform else live, *flat))
         return next(outputs), [tuple(next(outputs) for _ in plane_dtypes(dtype)) for dtype in self._dtypes]

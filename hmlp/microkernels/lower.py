@@ -161,7 +161,8 @@ class Scope:
                 if varying and all(arg in self._counting for arg in varying):
                     self._counting[position] = False
             elif calls:
-                status, self._members[position] = self._callees[position].call(args, self._live)
+                live = self._live & args.pop()[0] if "guarded" in node.attr[2:] else self._live
+                status, self._members[position] = self._callees[position].call(args, live)
                 known[position] = (status,)
 
     def _fold(self, node: Node, body: Sequence[int], needed: Sequence[int]) -> Planes:

@@ -190,4 +190,4 @@ def is_exact(source: np.dtype, target: np.dtype) -> bool:
 def _renumbered(op: str, attr: Any, renumber: Any) -> Any:
     if op in ("param", "load"):
         return renumber(attr)
-    return (renumber(attr[0]), attr[1]) if op == "call" else attr
+    return (renumber(attr[0]), *attr[1:]) if op == "call" else attr

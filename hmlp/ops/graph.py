@@ -19,7 +19,8 @@ fma        x, y, z                 x * y + z, rounded once where the hardware ca
 complex    real, imaginary
 real/imag  z
 call       x...                    runs the `Native` `Op.values[attr[0]]` on each live element and
-                                   gives its int32 status; `attr[1]` has the result dtypes
+                                   gives its int32 status; `attr[1]` has the result dtypes. If `attr[2]` is
+                                   "guarded", the last argument is a bool, and it runs only where that holds
 index                              an int64 that runs through range(attr[1]); attr[0] tells nested ones apart
 fold       index, element, start   `start` combined with the element at each value of the index, in order, by the
                                    ufunc `attr`. Only a fold may use a node that depends on an index

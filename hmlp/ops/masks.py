@@ -9,6 +9,7 @@ import numpy as np
 from hmlp.ops.builder import Builder
 from hmlp.ops.graph import Algebra, Fold, Op
 from hmlp.ops.kinds import BOOL
+from hmlp.ops.loops import substituted
 
 _FAULT_NUMBER = np.dtype(np.int32)
 
@@ -18,6 +19,17 @@ def _op(b: Builder, results: Sequence[int], faults: Sequence[int], values: Seque
     return Op(graph, tuple([values[slot] for slot in slots]), errors)
 
 
+def _inline_where(b: Builder, exists: int, op: Op, shift: int) -> tuple[list[int], list[int]]:
+    """As `Builder.inline`. Where `exists` is false no fault holds, and no scalar function runs: it might not end."""
+    results, faults = b.inline(op.graph, {}, shift)
+    guarded = {
+        position: b.emit(kind, dtype, (*args, exists), (*attr, "guarded"))
+        for position, (kind, dtype, args, attr) in enumerate(b.nodes.copy())
+        if kind == "call" and attr[0] >= shift
+    }
+    return substituted(b, results, guarded), [b.both(exists, fault) for fault in substituted(b, faults, guarded)]
+
+
 def masked_finish(finish: Op, mask: Op, fillers: Sequence[float], *, gives_mask: bool) -> Op:
     """Where the mask is false, `finish` raises nothing, and `fillers` take the place of its first results.
 
@@ -25,24 +37,22 @@ def masked_finish(finish: Op, mask: Op, fillers: Sequence[float], *, gives_mask:
     """
     b, values = Builder(), [*mask.values, *finish.values]
     (exists,), own_faults = b.inline(mask.graph, {}, 0)
-    results, faults = b.inline(finish.graph, {}, len(mask.values))
+    results, faults = _inline_where(b, exists, finish, len(mask.values))
     for n, filler in enumerate(fillers):
         nothing = b.zero(results[n])
         if filler != 0:
             nothing = b.emit("param", b.dtype(nothing), (), len(values))
             values.append(b.dtype(nothing).type(filler))
         results[n] = b.select(exists, results[n], nothing)
-    faults = own_faults + [b.both(exists, fault) for fault in faults]
-    return _op(b, results + [exists] * gives_mask, faults, values, mask.errors + finish.errors)
+    return _op(b, results + [exists] * gives_mask, own_faults + faults, values, mask.errors + finish.errors)
 
 
 def masked_fold(reduce: Fold, place: int) -> Fold:
     """The fold over j whose step does nothing unless its value number `place`, a bool, is true."""
     b, step = Builder(), reduce.step
-    results, faults = b.inline(step.graph, {}, 0)
     exists = b.emit("input", BOOL, (), f"x{place}")
+    results, faults = _inline_where(b, exists, step, 0)
     results = [b.select(exists, new, b.emit("input", b.dtype(new), (), f"c{n}")) for n, new in enumerate(results)]
-    faults = [b.both(exists, fault) for fault in faults]
     return reduce._replace(step=_op(b, results, faults, step.values, step.errors))
 
 

@@ -623,3 +623,16 @@ HOST_ONLY = {
 def test_other_functions_refuse_device_arrays(name):
     with pytest.raises((TypeError, ValueError), match="device|GPU"):
         HOST_ONLY[name](cp.ones((4, 4)))
+
+
+def test_masks_and_boxes():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(40, 3)), rng.normal(size=(40, 2))
+    weights[7] = np.nan
+    mask = lambda i, j: j <= i and j != 7
+    on_device = cp.asarray(X)
+    found = gkrm(opN, opT, on_device, on_device, opreduce=min, mask=mask)
+    assert_allclose(found.get(), gkrm_ref(opN, opT, X, X, opreduce=min, mask=mask))
+    options = {"mask": mask, "boxsize": [1, np.inf, 2]}
+    found = hmlp.kernel_sum(on_device, None, cp.asarray(weights), **options)
+    assert_allclose(found.get(), hmlp.kernel_sum(X, None, weights, **options))

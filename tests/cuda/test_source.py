@@ -17,9 +17,10 @@ from hmlp.cuda.plan import launches
 from hmlp.cuda.source import OPTIONS, generate
 from hmlp.cuda.tiling import Limits, Tiling, Work, broken_rule, choose, forced
 from hmlp.gate.device import adopt
-from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, prepare_op
+from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, mask_op, prepare_op
 from hmlp.ops.graph import Graph, Native, Node, Op, Shortcut
 from hmlp.problem.domains import Band
+from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Reduce, Store
 from tests.support.special import ROWS
@@ -90,6 +91,15 @@ def test_every_ufunc_compiles(nvrtc, dtype):
     x = np.zeros(5, dtype)
     ptx, _ = nvrtc(every_ufunc(x, x, np.empty))
     assert ".entry product" in ptx
+
+
+def test_masks_compile(nvrtc):
+    mask, weights = mask_op(lambda i, j: j <= i), np.full((64, 3), np.nan, F32)
+    for problem in (
+        product(op2=lambda a, b: 6 // int(a - b), opreduce=min),
+        weighed(product(), weights, outline(64, 3)),
+    ):
+        assert ".entry product" in nvrtc(folded_in(problem._replace(mask=mask)))[0]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,23 @@ def test_a_mask_that_cannot_be_traced():
     assert_allclose(found, D @ [j.bit_length() % 2 for j in range(45)])
 
 
+def test_an_opkernel_that_cannot_be_traced_is_not_called_for_a_masked_pair():
+    def halvings(v, i, j):
+        if j == 0:
+            raise KeyError("masked")
+        if v < 0:
+            raise ValueError("negative")
+        count = 0
+        while v >= 1:
+            v, count = v / 2, count + 1
+        return count
+
+    with pytest.warns(hmlp.PerformanceWarning):
+        assert gkrm(opN, opN, [[1.0]], [[9.0, 4, 2]], opkernel=halvings, mask=lambda i, j: j > 0) == 5
+        with pytest.raises(ValueError, match="negative"):
+            gkrm(opN, opN, [[1.0]], [[9.0, 4, -2]], opkernel=halvings, mask=lambda i, j: j > 0)
+
+
 @pytest.mark.parametrize("unused", [1e300, np.nan])
 def test_a_masked_log_weight_disturbs_no_row(unused):
     logs = V[:, 0].copy()
@@ -133,6 +150,11 @@ def test_a_masked_log_weight_disturbs_no_row(unused):
         means, totals = K @ V / K.sum(1, keepdims=True), np.log(K.sum(1))
     assert_allclose(hmlp.kernel_sum(X, Y, V, normalize=True, **options), means)
     assert_allclose(hmlp.kernel_logsumexp(X, Y, **options), totals)
+
+
+def test_a_masked_infinite_weight_does_not_rescale_tiny_ones():
+    points, weights = np.zeros((3, 1), np.float32), np.float32([1e-36, 3e-36, np.inf])
+    assert_allclose(hmlp.kernel_sum(points, None, weights, normalize=True, mask=lambda i, j: j < 2), 2e-36, rtol=1e-6)
 
 
 def test_neighbours():
