@@ -82,6 +82,11 @@ def test_compiled_random_graphs_stay_within_their_bounds(seed):
     assert settled > 0.2 * asked
 
 
+@pytest.mark.parametrize("name", ["tanh", "logaddexp"])
+def test_bounds_allow_for_functions_that_are_not_monotone_to_the_bit(name):
+    fuzz_bounds.check_function(name, F32, 1000)
+
+
 def test_only_the_gamma_functions_lack_a_rule():
     assert UFUNCS - RULES.keys() == {"gamma", "gammaln"}
 
@@ -163,6 +168,16 @@ def test_a_box_that_may_raise_is_never_settled():
 def test_what_is_decided_or_hopeless_is_constant(f, expected):
     unit = Range(np.float32(0), np.float32(1), False)
     assert constants(decided(op_of(f, x=F32, y=F32), ["y"], {"x": unit, "y": unit})) == expected
+
+
+def test_a_compiled_scalar_function_may_give_anything_or_fail():
+    status, yes_or_no = np.dtype("i4"), np.dtype("?")
+    nodes = [Node("input", F32, (), "y"), Node("call", status, (0,), (0, (F32,))), Node("member", F32, (1,), 0)]
+    nodes += [Node("less", yes_or_no, (2, 0)), Node("const", status, (), 0), Node("not_equal", yes_or_no, (1, 4))]
+    op, unit = Op(Graph(nodes, [3], [5]), (None,), (ValueError,)), Range(np.float32(0), np.float32(1), False)
+    assert ranges(op, {"y": unit}) == ([(False, True, False)], True)
+    assert constants(decided(op, ["y"], {"y": unit})) == [True, False]
+    assert work(decided(op, [], {"y": unit}))["call"] == 1
 
 
 # Distances and terms

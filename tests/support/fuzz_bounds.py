@@ -85,7 +85,8 @@ class RandomGraph:
             return pick(rng, [b.test("invert", self.some(BOOL)), b.emit("cast", BOOL, (x,)), self.choice(BOOL)])
         if kind == 3:
             return b.test(pick(rng, COMPARISONS[2:]), x, b.zero(x))
-        if kind == 4 and (alike := [arg for arg in b.nodes[x][2] if b.dtype(arg) == dtype]):
+        alike = [arg for arg in b.nodes[x][2] if b.dtype(arg) == dtype]
+        if kind == 4 and alike and b.nodes[x][0] != "fold":  # A fold's element has no value outside it.
             return b.test(pick(rng, COMPARISONS[2:]), x, pick(rng, alike))
         return b.test(pick(rng, COMPARISONS), x, self.some(dtype))
 
@@ -285,6 +286,33 @@ def check(seed, is_compiled=False):
             assert not len(wrong), (seed, described(op, whole, points, boxed, wrong[0]))
             settled += int((~may | surely).sum())
         return boxes * len(expected), settled
+
+
+def check_function(name, dtype, boxes, target=TARGETS["host"]):
+    """One compiled function, on boxes a few steps wide, where only its rounding errors decide what is least."""
+    rng, b, count = np.random.default_rng(0), Builder(), 8
+    word, points = f"i{dtype.itemsize}", {}
+    with np.errstate(all="ignore"):
+        for input_name in ("y0", "y1")[: 1 + (name in BINARY)]:
+            kinds = [rng.standard_normal(boxes) * scale for scale in (1, 3, 100, 10 ** rng.uniform(-45, 38, boxes))]
+            kinds += [rng.integers(-99, 99, boxes) * step for step in (np.pi / 2, 0.5, np.log(2) / 2)]
+            first = np.choose(rng.integers(len(kinds), size=boxes), kinds).astype(dtype)
+            steps = rng.integers(-3, 4, (boxes, count)) * rng.choice([0, 1, 1, 50], (boxes, 1))
+            points[input_name] = (first.view(word)[:, None] + steps).astype(word).view(dtype)
+        boxed, run = list(points), compiled(target)
+        whole = {key: range_of(x.ravel()) for key, x in points.items()}
+        value = b.math(name, *[b.emit("input", dtype, (), key) for key in boxed])
+        (x,) = run(Op(b.finish([value], ())[0]), {key: x.ravel() for key, x in points.items()}, boxes * count)
+        x = x.reshape(boxes, count)
+        for box in range(min(boxes, 2000)):
+            (found,), _ = ranges(Op(b.finish([value], ())[0]), {key: range_of(points[key][box]) for key in boxed})
+            assert_within(found, x[box], (name, [points[key][box] for key in boxed]))
+        least, most = (b.emit("input", dtype, (), key) for key in ("least", "most"))
+        reaches = b.both(b.test("less_equal", value, least), b.test("less_equal", most, value))
+        points |= {"least": np.fmin.reduce(x, axis=1, keepdims=True), "most": np.fmax.reduce(x, axis=1, keepdims=True)}
+        may, _ = run(decided(Op(b.finish([reaches], ())[0]), boxed, whole), box_inputs(points, boxed), boxes)
+        wrong = ~may & ~np.isnan(x).all(axis=1)
+        assert not wrong.any(), (name, [points[key][wrong][0] for key in boxed])
 
 
 def described(op: Op, whole, points, boxed, box):
