@@ -117,7 +117,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         is_banded=problem.domain.band != ALL_PAIRS,
         reading=reading,
         row_reading=row_reading,
-        descent=problem.descent and (problem.descent.test.graph, problem.descent.leaf),
+        descent=problem.descent and problem.descent.code,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
     return Code(kernel, fast_kernel, converters, access, costs, requested)

@@ -57,7 +57,7 @@ def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
         algebra.reduce and (algebra.reduce.step.graph, algebra.reduce.known, algebra.reduce.merge is None),
         shortcut and (shortcut.step.graph, shortcut.hazard.graph),
         (a.prepare and a.prepare.graph, len(a.arrays), b.prepare and b.prepare.graph, len(b.arrays), len(a.picks)),
-        problem.descent and (problem.descent.test.graph, problem.descent.leaf, problem.descent.lanes),
+        problem.descent and (problem.descent.code, problem.descent.lanes),
         None if b.packed is None else b.packed.shape,
         domain if type(domain) is Band else (domain.extent(), domain.pairs(), domain.band),  # type: ignore[union-attr]
         (type(sink), len(b.picks), first_batch, k_parts, threads, current().blocking, cpu.host()),

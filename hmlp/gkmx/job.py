@@ -68,6 +68,7 @@ def _ops(problem: Problem, plan: Schedule) -> tuple[Op | None, ...]:
         algebra.finish,
         algebra.reduce and algebra.reduce.step,
         problem.descent and problem.descent.test,
+        problem.descent and problem.descent.screen,
     )
 
 

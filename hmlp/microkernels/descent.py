@@ -12,9 +12,12 @@ There is no fold over p: the problem's work is all in `finish`.
 from __future__ import annotations
 
 from hmlp.jit.ir import I64, Function, Value, Variable
+from hmlp.microkernels.lower import Scope
 from hmlp.microkernels.sweep import Epilogue, Sweep, named
 
 _TEST_WORK = 4  # A test, with its mispredicted branch, takes about as long as this many rows.
+_LEAST_HOME = 4  # Leaves.
+_LISTED = 240  # Rows.
 
 
 def root_of(rows: int, leaf: int) -> int:
@@ -25,45 +28,93 @@ def root_of(rows: int, leaf: int) -> int:
 def generate(sweep: Sweep) -> Function:
     code, kernel = sweep.code, sweep.kernel
     assert kernel.descent is not None
-    graph, leaf = kernel.descent
     sweep.begin_finish()
-    epilogue = kernel.ending.epilogue(sweep)
-    index = code.vector(range(kernel.lanes), I64) + sweep.first_lane
-    test = sweep.scope(graph, "test").given({"i": (index,), "p": (sweep.first_lane,)}, consecutive="i")
-    pending, count = code.buffer(64 * I64.itemsize), Variable(code.constant(0, I64))
+    epilogue, leaf = kernel.ending.epilogue(sweep), kernel.descent.leaf
+    lanes = {"i": (code.vector(range(kernel.lanes), I64) + sweep.first_lane,), "p": (sweep.first_lane,)}
+    test = sweep.scope(kernel.descent.test, "test").given(lanes, consecutive="i")
+    screen = kernel.descent.screen and sweep.scope(kernel.descent.screen, "screen").given(lanes, consecutive="i")
+    taker, pending = _Screener(epilogue, screen, leaf) if screen else _Taker(epilogue), _List(code, 64)
 
-    def push(node: Value) -> None:
-        (pending + count.get() * I64.itemsize).store(node)
-        count.set(count.get() + 1)
+    def split(node: Value, span: Value, goes_left: Value) -> None:
+        step = goes_left.lane(0).select(span >> 1, -(span >> 1))
+        pending.push(node + step)
+        pending.push(node - step)
 
-    push(sweep.shared.root)
-    with code.loop_while(lambda: count.get() > 0):
-        count.set(count.get() - 1)
-        node = (pending + count.get() * I64.itemsize).load(I64)
+    pending.push(sweep.shared.root)
+    with code.loop_while(lambda: pending.count.get() > 0):
+        node = pending.pop()
         span = (node + 1) & ~node
         first = ((node + 1 - span) >> 1) * leaf
         begin = first.intrinsic("smax", sweep.first_row)
         end = (first + span * leaf).intrinsic("smin", sweep.first_row + sweep.rows)
         with code.when(begin < end):
-            sweep.count_work(_TEST_WORK)
-            (some,), (every,), (goes_left,) = test.given({"j": (node,)} | named("c", epilogue.state())).results
-            with code.when((some & sweep.live).any()):
-                for is_taken in code.either(span.eq(1) | (every | ~sweep.live).all()):
-                    if is_taken:
-                        _take(epilogue, begin, end)
-                    else:
-                        step = goes_left.lane(0).select(span >> 1, -(span >> 1))
-                        push(node + step)
-                        push(node - step)
+            # The large nodes around the lanes' own numbers nearly always matter, so they are not tested.
+            for is_home in code.either((begin <= sweep.first_lane) & (sweep.first_lane < end) & (span > _LEAST_HOME)):
+                (some,), (every,), (goes_left,) = test.given({"j": (node,)} | named("c", epilogue.state())).results
+                if is_home:
+                    split(node, span, goes_left)
+                    continue
+                sweep.count_work(_TEST_WORK)
+                with code.when((some & sweep.live).any()):
+                    for is_taken in code.either(span.eq(1) | (every | ~sweep.live).all()):
+                        taker.take(begin, end) if is_taken else split(node, span, goes_left)
+    taker.close()
     sweep.frame.walked += sweep.work.get()
     epilogue.close()
     return code
 
 
-def _take(epilogue: Epilogue, begin: Value, end: Value) -> None:
-    sweep = epilogue.sweep
-    sweep.count_work(end - begin)
-    if not epilogue.sums_rows:
-        return epilogue.consume(begin, end - begin)
-    with sweep.code.loop(begin, end, sweep.window_rows) as first:
-        epilogue.consume(first, (end - first).intrinsic("smin", sweep.window_rows))
+class _List:
+    """Of int64s, on the stack."""
+
+    def __init__(self, code: Function, room: int) -> None:
+        self.memory, self.count = code.buffer(room * I64.itemsize), Variable(code.constant(0, I64))
+
+    def push(self, number: Value, counts: Value | int = 1) -> None:
+        (self.memory + self.count.get() * I64.itemsize).store(number)
+        self.count.set(self.count.get() + counts)
+
+    def pop(self) -> Value:
+        self.count.set(self.count.get() - 1)
+        return (self.memory + self.count.get() * I64.itemsize).load(I64)
+
+
+class _Taker:
+    """Gives the rows of a node to the epilogue."""
+
+    def __init__(self, epilogue: Epilogue) -> None:
+        self.epilogue, self.sweep, self.code = epilogue, epilogue.sweep, epilogue.code
+
+    def take(self, begin: Value, end: Value) -> None:
+        self.sweep.count_work(end - begin)
+        self._in_windows(begin, end)
+
+    def _in_windows(self, begin: Value, end: Value) -> None:
+        if not self.epilogue.sums_rows:
+            return self.epilogue.consume(begin, end - begin)
+        with self.code.loop(begin, end, self.sweep.window_rows) as first:
+            self.epilogue.consume(first, (end - first).intrinsic("smin", self.sweep.window_rows))
+
+    def close(self) -> None:
+        pass
+
+
+class _Screener(_Taker):
+    """Lists, without a branch, the rows of leaves that matter to some lane. The epilogue gets them in long runs."""
+
+    def __init__(self, epilogue: Epilogue, screen: Scope, leaf: int) -> None:
+        super().__init__(epilogue)
+        self.screen, self.rows = screen, _List(self.code, _LISTED + leaf)
+        self.sweep.listed = self.rows.memory
+
+    def take(self, begin: Value, end: Value) -> None:
+        self.sweep.count_work(end - begin)
+        with self.code.loop(begin, end) as row:
+            ((matters,),) = self.screen.given({"j": (row,)}).results
+            self.rows.push(row, (matters & self.sweep.live).any().cast(I64))
+        with self.code.when(self.rows.count.get() >= _LISTED):
+            self.close()
+
+    def close(self) -> None:
+        self._in_windows(self.code.constant(0, I64), self.rows.count.get())
+        self.rows.count.set(self.code.constant(0, I64))

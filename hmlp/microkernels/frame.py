@@ -23,6 +23,7 @@ class Slots(Structure):
     finish: int
     reduce: int
     test: int
+    screen: int
 
 
 @record

@@ -140,7 +140,7 @@ class MarkRanges(Epilogue):
     def buffer_bytes(kernel: Microkernel, rows: int, lanes: int) -> int:
         """Once it is half full the workers stop for it to be drained. At most every second leaf begins a run."""
         assert kernel.descent is not None
-        return 2 * HIT_BYTES * max(1 << 15, rows // kernel.descent[1] // 2 + 2)
+        return 2 * HIT_BYTES * max(1 << 15, rows // kernel.descent.leaf // 2 + 2)
 
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(sweep)

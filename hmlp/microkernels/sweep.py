@@ -39,6 +39,14 @@ class Ending(NamedTuple):
     tail: int = 0  # The columns of a last sliver that is not whole, if it has code of its own.
 
 
+class DescentCode(NamedTuple):
+    """What the machine code takes from a `Descent`."""
+
+    test: Graph
+    screen: Graph | None
+    leaf: int
+
+
 class Microkernel(NamedTuple):
     """All that the machine code of a sweep depends on."""
 
@@ -61,7 +69,7 @@ class Microkernel(NamedTuple):
     reading: str
     # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines.
     row_reading: str
-    descent: tuple[Graph, int] | None  # The test and the size of a leaf, as in `Descent`.
+    descent: DescentCode | None
 
     @property
     def is_foldless(self) -> bool:
@@ -116,6 +124,7 @@ class Sweep:
         tiles = max(1, FLOAT32_RUN // kernel.rows) if kernel.ending.epilogue.sums_rows else 1
         self.window_rows = FLOAT32_RUN if kernel.is_foldless and tiles > 1 else tiles * kernel.rows
         self.window = code.buffer(self.window_rows * self.pitch)  # The temporary that epilogues read.
+        self.listed: Value | None = None  # If the window's rows are not consecutive: their numbers, as int64.
         self.work = Variable(code.constant(0, I64))
 
     def count_work(self, rows: Value | int) -> None:
@@ -176,7 +185,10 @@ class Sweep:
 
     def _evaluate(self, first: Value, n: Value) -> Sequence[Planes]:
         state = load_members(self.window + n * self.pitch, self.kernel.state, self.kernel.lanes)
-        return self.finished(first + n, state)
+        return self.finished(self._row(first, n), state)
+
+    def _row(self, first: Value, n: Value) -> Value:
+        return first + n if self.listed is None else (self.listed + (first + n) * I64.itemsize).load(I64)
 
     def finished_rows(self, first: Value, rows: Value) -> Iterator[tuple[Value, Sequence[Planes]]]:
         """A loop over the window, which begins at row `first`: each row, in order, and its `opkernel`.
@@ -193,7 +205,7 @@ class Sweep:
             with code.loop(done, end, count) as n:
                 values = [self._evaluate(first, n + turn) for turn in code.interleaved(count)]
                 for turn, results in enumerate(values):
-                    yield first + n + turn, results
+                    yield self._row(first, n + turn), results
             done = end
 
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmlp.gate.arrays import Array
-from hmlp.microkernels.sweep import Ending
+from hmlp.microkernels.sweep import DescentCode, Ending
 from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
 
@@ -139,9 +139,14 @@ class Descent(NamedTuple):
     """
 
     test: Op
+    screen: Op | None  # Takes i and j. A column is passed over if that is false for the whole sliver.
     leaf: int  # Columns.
     lanes: int
     walked: np.ndarray  # (blocks,), int64. Each block adds its work, in rows of a sweep.
+
+    @property
+    def code(self) -> DescentCode:
+        return DescentCode(self.test.graph, self.screen and self.screen.graph, self.leaf)
 
 
 class Problem(NamedTuple):

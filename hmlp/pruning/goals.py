@@ -45,10 +45,6 @@ class Goal:
         """A bool node that holds for every pair which could change a result. The state so far is c0.."""
         return TRUE
 
-    def for_a_sample(self, matters: int) -> int:
-        """A node much like that one, without `Pairs.free` inputs."""
-        return matters
-
     def descent(self, walk: Walk, domain: Ranges, lanes: int) -> Problem:
         raise NotImplementedError
 
@@ -146,9 +142,6 @@ class _Weigh(_Folds):
             pairs.free[operand_name("b", n)] = Range(low, high, False)
         return self._adds_something({})
 
-    def for_a_sample(self, matters: int) -> int:
-        return self._adds_something({name: self.pairs.param(each.high) for name, each in self.pairs.free.items()})
-
     def reordered_sink(self, rows: np.ndarray, columns: np.ndarray) -> tuple[Sink, Deliver]:
         old = self.problem.sink
         assert isinstance(old, Weigh)
@@ -161,7 +154,7 @@ class _Weigh(_Folds):
 
 
 class _Tally(Goal):
-    """The first bin and the last are for what does not count."""
+    """The first bin is for what does not count."""
 
     descends = reorders = True
 
@@ -172,9 +165,7 @@ class _Tally(Goal):
         self.reorders = pairs.results is not None
 
     def matters(self) -> int:
-        pairs, place = self.pairs, self.results[0]
-        last = pairs.param(np.int64(self.bins.shape[1] - 1))
-        return pairs.both(pairs.test("less", pairs.zero(place), place), pairs.test("less", place, last))
+        return self.pairs.test("not_equal", self.results[0], self.pairs.zero(self.results[0]))
 
     def descent(self, walk: Walk, domain: Ranges, lanes: int) -> Problem:
         bins = np.zeros((len(domain.row_edges) - 1, self.bins.shape[1]), self.bins.dtype)

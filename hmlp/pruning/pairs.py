@@ -13,7 +13,7 @@ from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import loadable
 from hmlp.ops.graph import Algebra, Fold, Op, operand_name
 from hmlp.ops.kinds import INT64
-from hmlp.ops.loops import descend, substituted
+from hmlp.ops.loops import Nodes, descend, substituted
 from hmlp.ops.rewrite import no_terms
 from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Operand, Problem, Sink, depthless
@@ -42,7 +42,7 @@ class Pairs(Assembly):
             owners = np.arange(len(domain.row_edges) - 1).repeat(np.diff(domain.row_edges))
             self.indices["block"] = self.load(owners, self.i)
         (self.exists,), self.faults = self.include(mask, self.indices) if mask else ([TRUE], [])
-        self.mask_faults = list(self.faults)
+        self.may_exist = self.any_of([self.exists, *(node for node, _ in self.faults)])  # Or the mask raises.
         self.results: list[int] | None = None
         if self.is_whole and problem.shape.k <= MAX_DEPTH and problem.start is None:
             self.results = self._unrolled()
@@ -79,21 +79,46 @@ class Pairs(Assembly):
         _, parts = descend(self.nodes, roots, lambda node: self.uses[node] in ({"i"}, {"j"}))
         return [x for x in parts if "i" in self.uses[x]], [x for x in parts if "j" in self.uses[x]]
 
-    def at_random_pairs(self, node: int, count: int, solve: Solve) -> np.ndarray:
-        """A node's values for `count` rows and columns, which follow from the problem's shape."""
+    def conjuncts(self, node: int) -> list[int]:
+        """Bool nodes that all hold wherever that one does, as simple as can be found."""
+        op, dtype, args, _ = self.nodes[node]
+        if op == "bitwise_and":
+            return self.conjuncts(args[0]) + self.conjuncts(args[1])
+        if op == "bitwise_or":
+            left, right = map(self.conjuncts, args)
+            return [x for x in left if x in right] + [node]
+        if op == "not_equal" and self._is_zero_node(args[1]):
+            inner, _, parts, _ = self.nodes[args[0]]
+            if inner == "add" and self._is_zero_node(parts[0]):
+                return self.conjuncts(self.test(op, parts[1], args[1]))
+            if inner == "select" and self._is_zero_node(parts[2]):
+                return self.conjuncts(parts[0]) + self.conjuncts(self.test(op, parts[1], args[1]))
+        return [] if node == TRUE else [node]
+
+    def _is_zero_node(self, node: int) -> bool:
+        op, _, _, attr = self.nodes[node]
+        return (op == "const" and attr == 0) or (op == "param" and self.values[attr] == 0)
+
+    def at_random_pairs(self, nodes: Sequence[int], count: int, solve: Solve) -> np.ndarray:
+        """Bool nodes' values for `count` rows and columns, which follow from the problem's shape."""
         rng, (_, m, n, _) = np.random.default_rng(0), self.problem.shape
         picked = {x: self.load(rng.integers(size, size=count), x) for x, size in ((self.i, m), (self.j, n))}
-        out = np.empty((count, count), self.dtype(node))
-        solve(foldless(self.op(substituted(self, [node], picked)), count, count, Store((out,))))
-        return out
+        out = np.empty((len(nodes), count, count), bool)
+        solve(foldless(self.op(substituted(self, nodes, picked)), count, count, Store(tuple(out))))
+        return out.reshape(len(nodes), -1)
 
 
 def foldless(finish: Op, m: int, n: int, sink: Sink, reduce: Fold | None = None) -> Problem:
     """The problem that gives the sink an op of i and j."""
-    floats = [node.dtype for node in finish.graph.nodes if node.dtype.kind in "fc"] or [np.dtype(np.float32)]
     dtypes = tuple([out.dtype for out in sink.outputs])
-    algebra = Algebra(no_terms(min(floats, key=lambda dtype: dtype.itemsize)), finish, reduce, dtypes, len(dtypes) > 1)
+    algebra = Algebra(no_terms(narrowest_float(finish.graph.nodes)), finish, reduce, dtypes, len(dtypes) > 1)
     return Problem(algebra, depthless([m]), depthless([n]), sink)
+
+
+def narrowest_float(nodes: Nodes) -> np.dtype:
+    """It sets how many lanes fill a register."""
+    floats = [dtype for _, dtype, _, _ in nodes if dtype.kind in "fc"]
+    return min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
 
 
 def first_faults(faults: Sequence[Fault]) -> list[Fault]:

@@ -5,20 +5,24 @@ The decision follows from the data and the shapes alone, never from threads or t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from hmlp.jit.cpu import host
 from hmlp.ops.builder import TRUE
 from hmlp.ops.graph import Op
+from hmlp.ops.loops import substituted
 from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Cloud, Problem
 from hmlp.pruning import ranges
 from hmlp.pruning.goals import GOALS, Goal
 from hmlp.pruning.order import kd_order
-from hmlp.pruning.pairs import MAX_DEPTH, Pairs, Solve
+from hmlp.pruning.pairs import MAX_DEPTH, Pairs, Solve, narrowest_float
 from hmlp.pruning.tables import Side
 from hmlp.pruning.walks import Walk, in_blocks
 
@@ -30,7 +34,8 @@ _ORDER_WORK = 5000  # To put one point in k-d order.
 # The most that ordering may cost, over the work of all pairs: where a tree nearly always wins, and where it may not.
 _FEW_DIMENSIONS, _LIKELY_STAKE, _UNLIKELY_STAKE = 5, 0.7, 0.03
 _SAMPLE, _MOST_THAT_MATTER = 48, 0.25  # Rows and columns, and the share of their pairs.
-_GOOD_ENOUGH, WORTHWHILE = 0.2, 0.9  # Costs over that of all pairs. Below the first, no other order is tried.
+WORTHWHILE = 0.9  # The greatest cost, over that of all pairs.
+_MOST_SCREENED = 4000  # Rows of a sweep. Of more, too few lie at the rim of what matters.
 
 
 class Pruning(NamedTuple):
@@ -42,13 +47,12 @@ class Pruning(NamedTuple):
 def pruning(problem: Problem, solve: Solve) -> Pruning:
     """For a problem with no `obstacle`. `solve` runs the problems that the decision and its outcome need."""
     problem = problem if _has_places(problem) else problem._replace(clouds=None)
-    pairs = Pairs(folded_in(problem), problem.mask)
-    goal, best = GOALS[type(problem.sink)](pairs), None
-    for option in _options(goal, problem, solve):
-        best = option if best is None or option.cost < best.cost else best
-        if best.cost < _GOOD_ENOUGH:
-            break
-    assert best is not None
+    goal, work = GOALS[type(problem.sink)](Pairs(folded_in(problem), problem.mask)), _work(problem)
+    ways = [_as_given, *[_by_place] * bool(problem.clouds), _by_labels] if problem.mask else [_by_place]
+    best = ways[0](goal, work, solve)
+    for way in ways[1:]:  # Each must pay for its order out of the work that is still left.
+        if (option := way(goal, best.cost * work, solve)).cost < best.cost:
+            best = option
     return best
 
 
@@ -88,27 +92,28 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def _options(goal: Goal, problem: Problem, solve: Solve) -> Iterator[Pruning]:
-    pairs, (_, m, n, _) = goal.pairs, problem.shape
-    if problem.clouds is not None:
-        yield _by_place(goal, problem.clouds, _work(problem), solve)
-    if problem.mask is not None:
-        matters = pairs.any_of([pairs.exists, *(node for node, _ in pairs.mask_faults)])
-        natural = Side(m), Side(n)
-        yield _judged(goal, Walk(pairs, matters, *natural, solve, True), "by the mask")
-        if goal.reorders and pairs.is_whole and _ORDER_WORK * (m + n) < _LIKELY_STAKE * _work(problem):
-            sides = map(_by_values, natural, pairs.of_one_point([matters]), (pairs, pairs), (solve, solve))
-            yield _judged(goal, Walk(pairs, matters, next(sides), next(sides), solve, True), "by the mask, sorted")
+def _as_given(goal: Goal, work: float, solve: Solve) -> Pruning:
+    """By the mask alone, with the points in their own order."""
+    pairs, (_, m, n, _) = goal.pairs, goal.problem.shape
+    return _judged(goal, Walk(pairs, pairs.may_exist, Side(m), Side(n), solve, takes_nodes=True), "by the mask")
 
 
-def _by_values(side: Side, parts: list[int], pairs: Pairs, solve: Solve) -> Side:
-    """In the k-d order of what the mask takes from each point, so that equal labels come together."""
-    tables = side.tables(pairs, parts, solve)[:MAX_DEPTH]
-    return Side(side.count, kd_order([table.values for table in tables])) if tables else side
+def _by_labels(goal: Goal, work: float, solve: Solve) -> Pruning:
+    """By the mask alone, in the k-d order of what it takes from each point, so that equal labels come together."""
+    pairs, (_, m, n, _) = goal.pairs, goal.problem.shape
+    if not goal.reorders or not pairs.is_whole or _ORDER_WORK * (m + n) > _LIKELY_STAKE * work:
+        return Pruning("no, sorting would not pay")
+    sides = []
+    for side, parts in zip((Side(m), Side(n)), pairs.of_one_point([pairs.may_exist]), strict=True):
+        keys = [table.values for table in side.tables(pairs, parts[:MAX_DEPTH], solve)]
+        sides.append(Side(side.count, kd_order(keys)) if keys else side)
+    walk = Walk(pairs, pairs.may_exist, sides[0], sides[1], solve, takes_nodes=True)
+    return _judged(goal, walk, "by the mask, after sorting")
 
 
-def _by_place(goal: Goal, clouds: tuple[Cloud, Cloud], work: int, solve: Solve) -> Pruning:
-    pairs, (X, Y) = goal.pairs, clouds
+def _by_place(goal: Goal, work: float, solve: Solve) -> Pruning:
+    assert goal.problem.clouds is not None
+    pairs, (X, Y) = goal.pairs, goal.problem.clouds
     if pairs.results is None or not goal.reorders or (goal.is_dynamic and not goal.descends):
         return Pruning("no, this reduction of these points cannot take its pairs in another order")
     is_likely = X.points.shape[1] <= _FEW_DIMENSIONS
@@ -118,13 +123,28 @@ def _by_place(goal: Goal, clouds: tuple[Cloud, Cloud], work: int, solve: Solve) 
         return Pruning("no, a tree would cost more than it is likely to save")
     if (matters := goal.matters()) == TRUE:
         return Pruning("no, every pair enters this reduction")
-    if not goal.is_dynamic:
-        share = pairs.at_random_pairs(pairs.both(pairs.exists, goal.for_a_sample(matters)), _SAMPLE, solve).mean()
-        if share > _MOST_THAT_MATTER:
-            return Pruning(f"no, about {share:.0%} of the pairs change the result")
-    matters = pairs.any_of([pairs.both(pairs.exists, matters), *(node for node, _ in pairs.faults)])
+    if goal.is_dynamic:
+        matters = pairs.both(pairs.exists, matters)
+    elif (matters := _selective(pairs, matters, solve)) == TRUE:
+        return Pruning("no, too many of the pairs change the result")
+    matters = pairs.any_of([matters, *(node for node, _ in pairs.faults)])
     rows = Side.of(X)
-    return _judged(goal, Walk(pairs, matters, rows, rows if Y is X else Side.of(Y), solve, False), "by a k-d tree")
+    return _judged(goal, Walk(pairs, matters, rows, rows if Y is X else Side.of(Y), solve), "by a k-d tree")
+
+
+def _selective(pairs: Pairs, matters: int, solve: Solve) -> int:
+    """Those conditions of `matters`, and of the mask, that rule out much in a sample. TRUE if only the mask's do.
+
+    Each costs time in every test, and `0 < r` beside `r < cutoff` would never rule out a box.
+    """
+    of_mask = pairs.conjuncts(pairs.exists)
+    conditions = [x for x in dict.fromkeys(pairs.conjuncts(matters)) if x not in of_mask]
+    typical = {pairs.input(name, np.result_type(x.high)): pairs.param(x.high) for name, x in pairs.free.items()}
+    shares = pairs.at_random_pairs(substituted(pairs, conditions + of_mask, typical), _SAMPLE, solve).mean(axis=1)
+    rare = [x for x, share in zip(conditions + of_mask, shares, strict=True) if share < _MOST_THAT_MATTER]
+    if not rare or rare[0] in of_mask:
+        return TRUE
+    return reduce(pairs.both, [x for x in rare if x in of_mask], rare[0])  # The first is the simplest.
 
 
 def _judged(goal: Goal, walk: Walk, how: str) -> Pruning:
@@ -139,8 +159,9 @@ def _judged(goal: Goal, walk: Walk, how: str) -> Pruning:
 def _inline(goal: Goal, walk: Walk) -> Pruning:
     """The descent feeds the sink."""
     m, n = walk.rows.count, walk.columns.count
-    # Rows that are much sparser than the columns share few of their leaves.
-    lanes = 16 if walk.columns.order is None or not goal.is_dynamic or n < 8 * m else 4 if n < 256 * m else 1
+    lanes = full = min(16, max(8, 2 * host().isa.vector_bytes // narrowest_float(goal.pairs.nodes).itemsize))
+    if goal.is_dynamic and walk.columns.order is not None and n >= 8 * m:  # Sparse rows share few of their leaves.
+        lanes = 4 if n < 256 * m else 1
     domain = in_blocks(m, n, goal.height)
 
     def run() -> None:
@@ -148,7 +169,9 @@ def _inline(goal: Goal, walk: Walk) -> Pruning:
         goal.deliver(walk, problem)
 
     share = walk.share(lambda sample: goal.descent(walk, sample, lanes), domain, lanes)
-    return Pruning("", run, share * goal.slowness * {16: 1, 4: 2, 1: 6}[lanes])
+    if share * n < _MOST_SCREENED and not goal.is_dynamic and not walk.takes_nodes:
+        walk.screens = True
+    return Pruning("", run, share * goal.slowness * math.sqrt(full / lanes))
 
 
 def _in_ranges(goal: Goal, walk: Walk) -> Pruning:

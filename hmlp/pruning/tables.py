@@ -29,6 +29,12 @@ class Table:
     def range(self) -> Range:
         return Range(self._without_nan(np.inf).min(), self._without_nan(-np.inf).max(), self.has_nan)
 
+    @cached_property
+    def narrowed(self) -> np.ndarray:
+        """Indices and labels as int32 where they fit, since those compare twice as fast."""
+        fits = self.values.dtype == np.int64 and -(2**31) <= self.range.low and self.range.high < 2**31
+        return self.values.astype(np.int32) if fits else self.values
+
     def _without_nan(self, stand_in: float) -> np.ndarray:
         return np.where(np.isnan(self.values), stand_in, self.values) if self.has_nan else self.values
 

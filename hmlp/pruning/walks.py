@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hmlp.microkernels.lower import cost
 from hmlp.ops.bounds import Range, decided, ranges
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.graph import Fold, Op
@@ -17,6 +18,7 @@ from hmlp.pruning.order import LEAF
 from hmlp.pruning.pairs import Pairs, Solve, first_faults, foldless
 from hmlp.pruning.tables import Side, Table
 
+_SCREEN_COST = 0.75  # The most that a screen may cost, over the work that it saves.
 _MOST_TRIALS = 24  # Slivers whose descents stand for all of them,
 _ROWS_PER_TRIAL = 1024  # and the least rows for each, so that a trial that fails has cost little.
 
@@ -27,8 +29,12 @@ class Walk:
     With `takes_nodes` it also looks for nodes in which that surely holds, and takes them whole.
     """
 
-    def __init__(self, pairs: Pairs, matters: int, rows: Side, columns: Side, solve: Solve, takes_nodes: bool) -> None:
+    def __init__(
+        self, pairs: Pairs, matters: int, rows: Side, columns: Side, solve: Solve, takes_nodes: bool = False
+    ) -> None:
         self.pairs, self.rows, self.columns, self.solve = pairs, rows, columns, solve
+        self.matters, self.takes_nodes = matters, takes_nodes
+        self.screens = False  # Whether each column is first tried with `matters`, if that is much cheaper.
         question, tables, known = self._on_inputs(matters)
         boxed = [name for name in question.graph.inputs if name[0] == "y" or name in pairs.free]
         answer = decided(question, boxed, known)
@@ -72,22 +78,27 @@ class Walk:
 
     def finish(self, results: Sequence[int]) -> Op:
         """The op of those nodes, with the problem's faults, for a row and a column in the new order."""
-        pairs, faults, loads = self.pairs, first_faults(self.pairs.faults), {}
-        roots = [*results, *(node for node, _ in faults)]
+        faults = first_faults(self.pairs.faults)
+        roots = self._from_tables([*results, *(node for node, _ in faults)])
+        kept = [(node, error) for node, (_, error) in zip(roots[len(results) :], faults, strict=True) if node != FALSE]
+        return self.pairs.op(roots[: len(results)], kept)
+
+    def _from_tables(self, roots: Sequence[int]) -> list[int]:
+        pairs, loads = self.pairs, {}
         sides = zip((self.rows, self.columns), (pairs.i, pairs.j), pairs.of_one_point(roots), strict=True)
         for side, point, parts in sides:
             for part, table in zip(parts, side.tables(pairs, parts, self.solve), strict=True):
                 is_never = table.values.dtype == bool and not table.range.high  # As most checks of range are.
-                loads[part] = FALSE if is_never else pairs.load(table.values, point)
-        roots = substituted(pairs, roots, loads)
-        kept = [(node, error) for node, (_, error) in zip(roots[len(results) :], faults, strict=True) if node != FALSE]
-        return pairs.op(roots[: len(results)], kept)
+                loads[part] = FALSE if is_never else pairs.cast(pairs.load(table.narrowed, point), table.values.dtype)
+        return substituted(pairs, roots, loads)
 
     def problem(self, finish: Op, sink: Sink, domain: Ranges, lanes: int, reduce: Fold | None = None) -> Problem:
-        descent = Descent(self.test, LEAF, lanes, np.zeros(len(domain.row_edges) - 1, np.int64))
-        return foldless(finish, self.rows.count, self.columns.count, sink, reduce)._replace(
-            domain=domain, descent=descent
-        )
+        screen = self.pairs.op(self._from_tables([self.matters])) if self.screens else None
+        if screen and cost(screen.graph) > _SCREEN_COST * cost(finish.graph):
+            screen = None
+        descent = Descent(self.test, screen, LEAF, lanes, np.zeros(len(domain.row_edges) - 1, np.int64))
+        problem = foldless(finish, self.rows.count, self.columns.count, sink, reduce)
+        return problem._replace(domain=domain, descent=descent)
 
     def share(self, pose: Callable[[Ranges], Problem], domain: Ranges, lanes: int) -> float:
         """The work of a descent over that of all the pairs, from a sample of the rows."""
