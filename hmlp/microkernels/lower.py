@@ -43,6 +43,11 @@ def cost(graph: Graph) -> int:
     return sum(costs)
 
 
+def arithmetic_cost(graph: Graph) -> int:
+    """The same without its loads."""
+    return cost(graph) - _COSTS["load"] * sum(node.op == "load" for node in graph.nodes)
+
+
 def cast(x: Planes, dtype: np.dtype) -> Planes:
     if dtype.kind == "c":
         part = plane_dtypes(dtype)[0]

@@ -15,7 +15,7 @@ import numpy as np
 
 from hmlp.gate.box import checked_box
 from hmlp.gate.outputs import allocate
-from hmlp.microkernels.lower import cost
+from hmlp.microkernels.lower import arithmetic_cost
 from hmlp.ops import kinds
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import loadable
@@ -219,8 +219,7 @@ class Program:
             return looked_up(node) if is_table else node
 
         def is_costly(node: int) -> bool:
-            graph = r.finish([node], ())[0]
-            return cost(graph) - 6 * sum(each.op == "load" for each in graph.nodes) >= _WORTH_A_TABLE
+            return arithmetic_cost(r.finish([node], ())[0]) >= _WORTH_A_TABLE
 
         roots = self.rewritten(roots, if_a_fold)
         _, scalars = descend(r.nodes, roots, lambda node: bool(self.side_of(node)) and not indices(node))

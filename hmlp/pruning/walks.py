@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hmlp.microkernels.lower import cost
+from hmlp.microkernels.lower import arithmetic_cost
 from hmlp.ops.bounds import Range, decided, ranges
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.graph import Fold, Op
@@ -94,7 +94,7 @@ class Walk:
 
     def problem(self, finish: Op, sink: Sink, domain: Ranges, lanes: int, reduce: Fold | None = None) -> Problem:
         screen = self.pairs.op(self._from_tables([self.matters])) if self.screens else None
-        if screen and cost(screen.graph) > _SCREEN_COST * cost(finish.graph):
+        if screen and arithmetic_cost(screen.graph) > _SCREEN_COST * arithmetic_cost(finish.graph):
             screen = None
         descent = Descent(self.test, screen, LEAF, lanes, np.zeros(len(domain.row_edges) - 1, np.int64))
         problem = foldless(finish, self.rows.count, self.columns.count, sink, reduce)
