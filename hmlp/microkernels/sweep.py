@@ -45,6 +45,7 @@ class DescentCode(NamedTuple):
     test: Graph
     screen: Graph | None
     leaf: int
+    is_ordered: bool
 
 
 class Microkernel(NamedTuple):

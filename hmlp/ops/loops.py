@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.ops.builder import FALSE, TRUE, Builder
+from hmlp.ops.builder import FALSE, TRUE, Builder, is_exact
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import BOOL, INT64
 
@@ -94,6 +94,10 @@ def simplified(b: Builder, op: str, dtype: np.dtype, args: tuple[int, ...], attr
         value = int(_ON_CONSTANTS[op](*[b.nodes[arg][3] for arg in args]))
         if abs(value) < 2**63:
             return b.const(value, dtype)
+    if op in ("equal", "not_equal", "less", "less_equal") and all(b.nodes[arg][0] == "cast" for arg in args):
+        x, y = (b.nodes[arg][2][0] for arg in args)
+        if b.dtype(x) == b.dtype(y) and b.dtype(x).kind == b.dtype(args[0]).kind == "i":
+            args = (x, y) if is_exact(b.dtype(x), b.dtype(args[0])) else args
     return b.emit(op, dtype, args, attr)
 
 

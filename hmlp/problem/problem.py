@@ -141,12 +141,13 @@ class Descent(NamedTuple):
     test: Op
     screen: Op | None  # Takes i and j. A column is passed over if that is false for the whole sliver.
     leaf: int  # Columns.
+    is_ordered: bool  # If not, leaves come in any order, and the test has only its first result and no state.
     lanes: int
     walked: np.ndarray  # (blocks,), int64. Each block adds its work, in rows of a sweep.
 
     @property
     def code(self) -> DescentCode:
-        return DescentCode(self.test.graph, self.screen and self.screen.graph, self.leaf)
+        return DescentCode(self.test.graph, self.screen and self.screen.graph, self.leaf, self.is_ordered)
 
 
 class Problem(NamedTuple):

@@ -42,6 +42,7 @@ class Table:
         """For each node, its "low", its "high", or whether it has a "nan"."""
         if part not in (known := self.__dict__.setdefault("_boxes", {})):
             values = np.isnan(self.values) if part == "nan" else self._without_nan(np.inf if part == "low" else -np.inf)
+            values = self.narrowed if values is self.values else values
             known[part] = _in_nodes(values, np.minimum if part == "low" else np.maximum)
         return known[part]
 

@@ -16,6 +16,7 @@ from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Descent, Problem, Sink
 from hmlp.pruning.order import LEAF
 from hmlp.pruning.pairs import Pairs, Solve, first_faults, foldless
+from hmlp.pruning.sinks import Runs
 from hmlp.pruning.tables import Side, Table
 
 _SCREEN_COST = 0.75  # The most that a screen may cost, over the work that it saves.
@@ -60,7 +61,9 @@ class Walk:
             return pairs.param(np.asarray(getattr(pairs.free[source], part))[()])
         if source not in tables:  # The sink's state.
             return None
-        return pairs.load(tables[source].boxes(part), pairs.j) if part else pairs.load(tables[source].values, pairs.i)
+        table = tables[source]
+        stored = pairs.load(table.boxes(part), pairs.j) if part else pairs.load(table.narrowed, pairs.i)
+        return stored if part == "nan" else pairs.cast(stored, table.values.dtype)
 
     def _goes_left(self) -> int:
         """Whether the left child is the nearer to the sliver's first row, which is p. That settles limits sooner."""
@@ -96,7 +99,10 @@ class Walk:
         screen = self.pairs.op(self._from_tables([self.matters])) if self.screens else None
         if screen and arithmetic_cost(screen.graph) > _SCREEN_COST * arithmetic_cost(finish.graph):
             screen = None
-        descent = Descent(self.test, screen, LEAF, lanes, np.zeros(len(domain.row_edges) - 1, np.int64))
+        is_ordered = (
+            self.takes_nodes or isinstance(sink, Runs) or any(name[0] == "c" for name in self.test.graph.inputs)
+        )
+        descent = Descent(self.test, screen, LEAF, is_ordered, lanes, np.zeros(len(domain.row_edges) - 1, np.int64))
         problem = foldless(finish, self.rows.count, self.columns.count, sink, reduce)
         return problem._replace(domain=domain, descent=descent)
 

@@ -287,7 +287,7 @@ def test_a_box_across_the_antipode_is_far(size):
 def test_a_periodic_cutoff_is_tight():
     may, _, truth, test = verdicts(lambda **inputs: squared(differences(inputs, 2.0)) < 0.7, BOXED, **scene())
     assert_tight(may, truth)
-    assert "rint" not in work(test)
+    assert work(test)["rint"] == 3
 
 
 @pytest.mark.parametrize(

@@ -128,11 +128,37 @@ def _least_wrapped(x: Interval) -> Any:
     if x.op in _SIGNED:
         sizes = tuple(map(magnitude, x.args))
         return sizes[0].low if x.op == "negative" else applied(x.op, x.dtype, sizes).low
+    if (quick := _least_by_centres(x)) is not None:
+        return quick
     minus_period, turns, d = x.args
     first, last = call("fma", minus_period.low, turns.low, d.low), call("fma", minus_period.low, turns.high, d.high)
     drops = turns.high - turns.low
     least = where(drops == 0, greater(first, -last), where(drops <= 1, lesser(first, -last), 0))
     return where(x.nan, 0, least)
+
+
+def _least_by_centres(x: Interval) -> Any:
+    """The same in a third of the instructions, for a difference of points that lie near enough to the box.
+
+    The distance to the nearest multiple of L changes no faster than d, so it is at least that of the middle of d
+    less half its width. `slack` covers every rounding, here and in x itself.
+    """
+    minus_period, turns, d = x.args
+    if d.op != "subtract" or x.whole.nan:
+        return None
+    inverse, real = turns.args[0].args[1], x.dtype.type
+    reach = sum(max(-float(each.whole.low), float(each.whole.high)) for each in (*d.args, minus_period))
+    slack = 16 * float(np.finfo(real).eps) * reach + 16 * float(np.finfo(real).smallest_normal)
+    is_inverse = abs(float(minus_period.whole.low) * float(inverse.whole.low) + 1) <= 2 * float(np.finfo(real).eps)
+    is_one_period = minus_period.whole.low == minus_period.whole.high and inverse.whole.low == inverse.whole.high
+    if not (
+        is_one_period and is_inverse and slack < -1e-3 * minus_period.whole.high and reach < np.finfo(real).max / 4
+    ):
+        return None
+    left, right = (each.low if each.is_exact else (each.low + each.high) * real(0.5) for each in d.args)
+    half = sum([(each.high - each.low) * real(0.5) for each in d.args if not each.is_exact], real(slack))
+    middle = left - right
+    return abs(call("fma", minus_period.low, call("rint", middle * inverse.low), middle)) - half
 
 
 def _copysign(out: Interval, x: Interval, y: Interval) -> Ends:
