@@ -4,12 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from hmlp.distances.matrices import cdist, pdist
+from hmlp.explanation import explain
 from hmlp.gkmx.settings import Blocking, options
 from hmlp.kernels.functions import kernel_logsumexp, kernel_matrix, kernel_sum
 from hmlp.neighbors.functions import Neighbors, knn, radius_neighbors
 from hmlp.ops.errors import PerformanceWarning
 from hmlp.pairs.metric import Metric
-from hmlp.products.primitives import add, explain, gkmm, gkrm, mul, opC, opN, opT
+from hmlp.products.primitives import add, gkmm, gkrm, mul, opC, opN, opT
 from hmlp.programs.function import Histogram, TopK, pairwise
 from hmlp.reference import gkmm_ref, gkrm_ref, pairwise_ref
 from hmlp.semirings import matmul, shortest_paths

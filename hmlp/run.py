@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hmlp.gate.overlap import coincide, detached
 from hmlp.gkmx import engine
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.graph import Algebra, Native, Op
+from hmlp.problem.domains import Ranges
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Problem
 from hmlp.pruning.plan import Pruning, obstacle, pruning
@@ -20,6 +22,8 @@ from hmlp.pruning.shuffle import shuffled
 
 if TYPE_CHECKING:
     from hmlp.gkmx.report import Plan
+
+_is_explaining = ContextVar("is_explaining", default=False)
 
 
 def run(*problems: Problem) -> None:
@@ -48,6 +52,10 @@ def run(*problems: Problem) -> None:
 
 def ran_pruned(problem: Problem) -> bool:
     """Solves the problem if it pays to leave pairs out. For a caller that has a quicker way through all of them."""
+    if problem.mask is None and problem.clouds is None and type(problem.domain) is not Ranges:
+        return False
+    if _is_explaining.get():
+        raise _Posed(problem)
     if problem.mask is None and problem.clouds is None:
         return False
     if isinstance(problem.a.arrays[0], np.ndarray) and (plan := _pruning(problem)).run:
@@ -88,7 +96,27 @@ def terms(problems: Sequence[Problem]) -> int:
 
 def explain(problem: Problem) -> Plan:
     """How `run` would solve the problem on the CPU."""
-    return engine.explain(folded_in(problem))
+    if not isinstance(problem.a.arrays[0], np.ndarray):
+        raise TypeError("explain describes calls on the CPU, but the points are on a device")
+    plan, pruned = engine.explain(folded_in(problem)), _pruning(problem)
+    plan.skips, plan.skipping = pruned.run is not None, pruned.summary
+    return plan
+
+
+class _Posed(BaseException):
+    """Ends a call that is only being explained. Its argument is the problem."""
+
+
+def first_problem(call: Callable[[], Any]) -> Problem | None:
+    """Runs the call up to its first problem on pairs of points, which is one with clouds, a mask or ranges."""
+    token = _is_explaining.set(True)
+    try:
+        call()
+    except _Posed as posed:
+        return posed.args[0]
+    finally:
+        _is_explaining.reset(token)
+    return None
 
 
 def unaliased(problem: Problem) -> Problem:

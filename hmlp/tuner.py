@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from hmlp.explanation import explain
 from hmlp.gkmx import profile
 from hmlp.gkmx.settings import Blocking, options
 from hmlp.jit.cpu import host
 from hmlp.ops.algebra import gkmm_algebra
-from hmlp.products.primitives import explain, gkmm
+from hmlp.products.primitives import gkmm
 
 CLASSES: dict[str, tuple[str, dict[str, Any]]] = {
     f"{name} {dtype}": (dtype, ops)

@@ -65,7 +65,7 @@ class KernelDensity(BaseEstimator):
     metric_params : dict, optional
         The metric's parameters.
     algorithm, atol, rtol, breadth_first, leaf_size
-        Checked, but without effect: every pair is evaluated.
+        Checked, but without effect: the sum is always exact.
 
     Attributes
     ----------

@@ -34,7 +34,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     n_neighbors : int, default 5
         A fitted sample is its own neighbour, so with distances each row has one edge more than this.
     algorithm, leaf_size
-        Checked, but without effect: the search is always exhaustive.
+        Checked, but without effect: hmlp chooses between a tree and all the pairs by itself.
     metric : str, callable or Metric, default "minkowski"
         A metric of `hmlp.knn`, or "precomputed" if X holds the distances to the fitted samples.
     p : float, default 2

@@ -39,7 +39,7 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
     """The arrays whose addresses the table needs: those of the views, then the picks, then the ranges."""
     lane, row = sides(problem, plan)
     lane_arrays = lane.arrays if lane.packed is None else (lane.packed,)
-    ranges = problem.domain[:3] if type(problem.domain) is Ranges else ()
+    ranges: tuple[np.ndarray, ...] = problem.domain[:3] if type(problem.domain) is Ranges else ()
     ranges += (problem.descent.walked,) if problem.descent else ()
     return [*(problem.start or ()), *sink.arrays, *lane_arrays, *row.arrays, *lane.picks, *row.picks, *ranges]
 

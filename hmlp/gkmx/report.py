@@ -20,6 +20,10 @@ class Plan:
         Whether every op runs as SIMD code.
     reason : str or None
         Why not.
+    skips : bool
+        Whether pairs that cannot matter are left out. The attributes below describe a pass over all the pairs.
+    skipping : str
+        How, or why not.
     blocking : Blocking
         The tile and block sizes.
     threads : int
@@ -35,6 +39,7 @@ class Plan:
         self._kernel, self._cpu = schedule.code.fast_kernel or schedule.code.kernel, cpu
         kernel, (lanes, rows, depth) = self._kernel, schedule.grid
         self.vectorized, self.reason = reason is None, reason
+        self.skips, self.skipping = False, "no"
         self.blocking = Blocking(kernel.rows, kernel.lanes, *schedule.blocks, kernel.unroll)
         self.threads = schedule.workers
         self.grid = (rows, lanes, depth) if kernel.ending.lanes_along_j else (lanes, rows, depth)
@@ -54,5 +59,6 @@ class Plan:
                 f"blocks:     mc={sizes.mc} nc={sizes.nc} kc={sizes.kc}",
                 f"threads:    {self.threads}, on a grid of {grid} tasks (m x n x k)",
                 f"scratch:    {self.scratch_bytes:,} bytes",
+                f"skipping:   {self.skipping}",
             ]
         )

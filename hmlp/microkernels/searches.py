@@ -122,7 +122,7 @@ class AppendHits(Epilogue):
             left, spilled = Variable((is_hit & self.sweep.live).bits()), code.buffer(lanes * real.itemsize)
             with code.when(left.get().ne(0)):
                 spilled.store(value.broadcast(lanes))
-                with code.loop_while(lambda left=left: left.get().ne(0)):
+                with code.loop(0, left.get().intrinsic("ctpop")):
                     bits = left.get()
                     lane = (~bits & (bits - 1)).intrinsic("ctpop")  # The lowest set bit.
                     left.set(bits & (bits - 1))

@@ -6,24 +6,21 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from operator import add, mul
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hmlp import run
 from hmlp.gate.arrays import native
 from hmlp.ops.algebra import mask_op, prepare_op
 from hmlp.ops.graph import Op
 from hmlp.ops.shortcuts import with_shortcut
+from hmlp.problem.problem import Problem
 from hmlp.products.arguments import Product, check_product, check_products, check_types, is_list_batch, opC, opN, opT
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list, pose
 from hmlp.products.strassen import by_strassen, term_dtype
 
-if TYPE_CHECKING:
-    from hmlp.gkmx.report import Plan
-
-__all__ = ["add", "explain", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
+__all__ = ["add", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
 
 
 def gkmm(
@@ -161,32 +158,8 @@ def gkrm(
     return _run(trans_a, trans_b, A, B, out, ops, False, None, mask_op(mask))
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """Describe how a call of `gkmm` or `gkrm` would run on the CPU, without running it.
-
-    Parameters
-    ----------
-    function : {gkmm, gkrm}
-    *args, **kwargs
-        The arguments of that call. No output is allocated, and `out` is not touched. For lists of
-        matrices, the plan is that of the largest product; with `strassen`, that of the classical one.
-
-    Returns
-    -------
-    Plan
-        Print it for the tile and block sizes, the thread grid and the scratch memory. `vectorized` says
-        whether the ops run as vector code, and `assembly` holds that code.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from hmlp import add, explain, gkmm, opN
-    >>> A = np.ones((100, 100))
-    >>> explain(gkmm, opN, opN, A, A, op1=min, op2=add).vectorized
-    True
-    """
-    if function is not gkmm and function is not gkrm:
-        raise TypeError(f"function must be hmlp.gkmm or hmlp.gkrm, not {function!r}")
+def largest_problem(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Problem:
+    """Of a call of `gkmm` or `gkrm`. No output is allocated."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     ops = dict(bound.arguments)
@@ -201,7 +174,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     if strassen:
         term_dtype(recipe.algebra.fold)
     placeholders = tuple(np.broadcast_to(np.zeros((), t), product.shape) for t in recipe.algebra.dtypes)
-    return run.explain(pose(product, recipe, product.outs or placeholders))
+    return pose(product, recipe, product.outs or placeholders)
 
 
 @cache

@@ -304,11 +304,11 @@ def histogram(program: Program, edges: np.ndarray) -> Any:
     _require_real("Histogram", *members)
     value = members[0].astype(np.result_type(COMPUTED[members[0]._kind], edges.dtype))
     place = count_at_most(program.r, edges, value) - (value == edges[-1])  # The last bin is closed.
-    place = np.where((edges[0] <= value) & (value <= edges[-1]), place, 0)  # Plain enough for bounds to see.
+    counted: Any = np.where((edges[0] <= value) & (value <= edges[-1]), place, 0)  # Plain enough for bounds to see.
     weights = [program.r.force(weight, "float64") for weight in members[1:]]
     check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins")
     bins = np.zeros((len(batch.owners), len(edges) + 1), np.float64 if weights else np.int64)
-    run(posed(program, [place._node, *weights], Tally(bins)))
+    run(posed(program, [counted._node, *weights], Tally(bins)))
     totals = np.zeros((batch.count, len(edges) - 1), bins.dtype)
     with np.errstate(all="ignore"):
         np.add.at(totals, batch.owners, bins[:, 1:-1])

@@ -6,7 +6,8 @@ The order decides only how much can be skipped, never a result.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,8 +44,7 @@ def kd_order(columns: Sequence[np.ndarray]) -> Order:
     share = min(_LONGEST_TASK, max(count // (4 * current().threads), 4096))
     while True:  # The upper levels go one at a time, until there is a subtree for each task.
         is_last = span * LEAF <= share
-        least = 2 if is_last else span
-        in_parallel(lambda node, least=least: _sort(table, *scratch, axes, cuts, node, least), nodes)
+        in_parallel(partial(_sort, table, *scratch, axes, cuts, 2 if is_last else span), nodes)
         if is_last:
             return Order(table[-1].astype(np.int64), table[:-1], axes, cuts)
         span //= 2
@@ -53,7 +53,7 @@ def kd_order(columns: Sequence[np.ndarray]) -> Order:
 
 @cached
 def _sort(
-    table: np.ndarray, spare: np.ndarray, places: np.ndarray, axes: np.ndarray, cuts: np.ndarray, top: int, least: int
+    table: np.ndarray, spare: np.ndarray, places: np.ndarray, axes: np.ndarray, cuts: np.ndarray, least: int, top: int
 ) -> None:
     """Splits the node `top`, and each node below it that spans at least `least` leaves."""
     pending, count = np.empty(64, np.int64), 1
@@ -119,7 +119,7 @@ def _select(keys: np.ndarray, rank: int) -> tuple[float, int]:
     while True:
         state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
         third = (high - low) // 3
-        at = low + np.int64(((state >> np.uint64(40)) * np.uint64(third + 1)) >> np.uint64(24))
+        at: Any = low + np.int64(((state >> np.uint64(40)) * np.uint64(third + 1)) >> np.uint64(24))
         a, b, c = keys[at], keys[min(at + third, high - 1)], keys[min(at + 2 * third, high - 1)]
         pivot = max(min(a, b), min(max(a, b), c))
         less = _partition(keys, low, high, pivot, False)
@@ -134,7 +134,7 @@ def _select(keys: np.ndarray, rank: int) -> tuple[float, int]:
 
 
 @internal
-def _partition(keys: np.ndarray, low: int, high: int, pivot: float, or_equal: bool) -> int:
+def _partition(keys: np.ndarray, low: int, high: int, pivot: float, or_equal: bool) -> Any:
     """Moves the keys below the pivot to the front of the range, and gives where they end."""
     end = np.uint64(low)
     for n in range(np.uint64(low), np.uint64(high)):

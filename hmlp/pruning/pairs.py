@@ -34,7 +34,7 @@ class Pairs(Assembly):
     def __init__(self, problem: Problem, mask: Op | None) -> None:
         super().__init__()
         self.problem, self.i, self.j = problem, self.input("i", INT64), self.input("j", INT64)
-        self.free: dict[str, Range] = {}  # Further inputs, which may take any value in their ranges.
+        self.free: dict[str, Range] = {}  # Further inputs, which may take any number in their ranges.
         self.indices = {"batch": self.param(np.int64(problem.first_batch)), "block": self.const(0, INT64)}
         # Whether it is one point set against another, and no batch.
         self.is_whole = problem.clouds is not None or not isinstance(problem.domain, Ranges)

@@ -18,7 +18,7 @@ from hmlp.ops.graph import Op
 from hmlp.ops.loops import substituted
 from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.masking import folded_in
-from hmlp.problem.problem import Cloud, Problem
+from hmlp.problem.problem import Problem
 from hmlp.pruning import ranges
 from hmlp.pruning.goals import GOALS, Goal
 from hmlp.pruning.order import kd_order
@@ -35,6 +35,7 @@ _ORDER_WORK = 5000  # To put one point in k-d order.
 _FEW_DIMENSIONS, _LIKELY_STAKE, _UNLIKELY_STAKE = 5, 0.7, 0.03
 _SAMPLE, _MOST_THAT_MATTER = 48, 0.25  # Rows and columns, and the share of their pairs.
 WORTHWHILE = 0.9  # The greatest cost, over that of all pairs.
+_HOPELESS = 1.5  # A descent with so much work enters nearly every leaf.
 _MOST_SCREENED = 4000  # Rows of a sweep. Of more, too few lie at the rim of what matters.
 
 
@@ -179,7 +180,7 @@ def _in_ranges(goal: Goal, walk: Walk) -> Pruning:
     problem, (rows, columns) = goal.problem, (walk.rows, walk.columns)
     given = problem.domain if isinstance(problem.domain, Ranges) else None
     domain = given or in_blocks(rows.count, columns.count, ranges.LEAST_HEIGHT)
-    if walk.share(lambda sample: ranges.marking(walk, sample), domain, ranges.LANES) > 1.5:
+    if walk.share(lambda sample: ranges.marking(walk, sample), domain, ranges.LANES) > _HOPELESS:
         return Pruning("")
     kept, cost = ranges.kept_ranges(walk, domain, may_grow=given is None)
 

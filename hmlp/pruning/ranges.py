@@ -32,7 +32,8 @@ def kept_ranges(walk: Walk, domain: Ranges, may_grow: bool) -> tuple[Ranges, flo
     best = _joined(domain.row_edges, runs["row"], runs["column"], runs["value"].astype(np.int64), n)
     while may_grow and len(best.row_edges) > 2 * _LEAST_BLOCKS and best.row_edges[1] < _TALLEST:
         blocks = np.arange(len(best.row_edges) - 1).repeat(np.diff(best.range_edges))
-        taller = _joined(np.append(best.row_edges[:-1:2], best.row_edges[-1]), blocks // 2, *best.columns.T, n)
+        edges, (begins, ends) = np.append(best.row_edges[:-1:2], best.row_edges[-1]), best.columns.T
+        taller = _joined(edges, blocks // 2, begins, ends, n)
         if _cost(taller) >= _cost(best):
             break
         best = taller

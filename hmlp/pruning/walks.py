@@ -58,7 +58,7 @@ class Walk:
         """An input of the test. In it, j is the node."""
         pairs, (source, _, part) = self.pairs, name.partition("_")
         if source in pairs.free:
-            return pairs.param(np.asarray(getattr(pairs.free[source], part))[()])
+            return pairs.param(np.False_ if part == "nan" else getattr(pairs.free[source], part))
         if source not in tables:  # The sink's state.
             return None
         table = tables[source]
