@@ -32,7 +32,7 @@ _PAIR_WORK = 4  # Of a pair, beyond its coordinates.
 _SUM_HANDICAP = 4  # Nothing can be skipped in most sums, so there even a look at a sample must cost next to nothing.
 _ORDER_WORK = 5000  # To put one point in k-d order.
 # The most that ordering may cost, over the work of all pairs: where a tree nearly always wins, and where it may not.
-_FEW_DIMENSIONS, _LIKELY_STAKE, _UNLIKELY_STAKE = 5, 0.7, 0.03
+_FEW_DIMENSIONS, _LIKELY_STAKE, _UNLIKELY_STAKE = 5, 0.7, 0.007
 _SAMPLE, _MOST_THAT_MATTER = 48, 0.25  # Rows and columns, and the share of their pairs.
 WORTHWHILE = 0.9  # The greatest cost, over that of all pairs.
 _HOPELESS = 1.5  # A descent with so much work enters nearly every leaf.
@@ -96,7 +96,9 @@ def obstacle(problem: Problem) -> str | None:
 def _as_given(goal: Goal, work: float, solve: Solve) -> Pruning:
     """By the mask alone, with the points in their own order."""
     pairs, (_, m, n, _) = goal.pairs, goal.problem.shape
-    return _judged(goal, Walk(pairs, pairs.may_exist, Side(m), Side(n), solve, takes_nodes=True), "by the mask")
+    rows = Side(m)  # If it serves for the columns too, they share their tables.
+    walk = Walk(pairs, pairs.may_exist, rows, rows if m == n else Side(n), solve, takes_nodes=True)
+    return _judged(goal, walk, "by the mask")
 
 
 def _by_labels(goal: Goal, work: float, solve: Solve) -> Pruning:

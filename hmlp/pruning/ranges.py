@@ -30,14 +30,35 @@ def kept_ranges(walk: Walk, domain: Ranges, may_grow: bool) -> tuple[Ranges, flo
     assert isinstance(problem.sink, Runs)
     runs, n = np.concatenate(problem.sink.found), walk.columns.count
     best = _joined(domain.row_edges, runs["row"], runs["column"], runs["value"].astype(np.int64), n)
-    while may_grow and len(best.row_edges) > 2 * _LEAST_BLOCKS and best.row_edges[1] < _TALLEST:
-        blocks = np.arange(len(best.row_edges) - 1).repeat(np.diff(best.range_edges))
-        edges, (begins, ends) = np.append(best.row_edges[:-1:2], best.row_edges[-1]), best.columns.T
-        taller = _joined(edges, blocks // 2, begins, ends, n)
-        if _cost(taller) >= _cost(best):
-            break
-        best = taller
+    if may_grow:
+        best = min(_by_doubling(best, n), _by_equals(best, n), key=_cost)
     return best, _cost(best) / domain.pairs()
+
+
+def _by_doubling(ranges: Ranges, n: int) -> Ranges:
+    """Joins the blocks in pairs for as long as that is cheaper. It suits a band."""
+    while len(ranges.row_edges) > 2 * _LEAST_BLOCKS and ranges.row_edges[1] < _TALLEST:
+        taller = _in_groups(ranges, np.arange(len(ranges.row_edges) - 1) % 2 == 0, n)
+        if _cost(taller) >= _cost(ranges):
+            break
+        ranges = taller
+    return ranges
+
+
+def _by_equals(ranges: Ranges, n: int) -> Ranges:
+    """Joins neighbouring blocks that have the same one range. It suits segments."""
+    counts = np.diff(ranges.range_edges)
+    if not (counts == 1).all():
+        return ranges
+    most = min(_TALLEST // LEAST_HEIGHT, max(1, len(counts) // _LEAST_BLOCKS))
+    differs = np.append(True, np.diff(ranges.columns, axis=0).any(axis=1))
+    return _in_groups(ranges, differs | (np.arange(len(counts)) % most == 0), n)
+
+
+def _in_groups(ranges: Ranges, is_first: np.ndarray, n: int) -> Ranges:
+    """With each block joined to the one before, unless it `is_first`."""
+    groups, (begins, ends) = (np.cumsum(is_first) - 1).repeat(np.diff(ranges.range_edges)), ranges.columns.T
+    return _joined(ranges.row_edges[np.append(is_first, True)], groups, begins, ends, n)
 
 
 def _joined(row_edges: np.ndarray, blocks: np.ndarray, begins: np.ndarray, ends: np.ndarray, n: int) -> Ranges:
