@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.spatial import cKDTree, distance
+from scipy.spatial import distance
 
 import hmlp
-from bench.distances import K, load_faiss, same_neighbours
+from bench.distances import K, load_faiss
 from bench.harness import Peer, Race, Rows, equal
-from hmlp.gkmx.settings import current
-
-
-def low_dimension() -> Race:
-    X = np.random.default_rng(0).random((100_000, 3))
-    tree = Peer("SciPy's cKDTree", lambda: cKDTree(X).query(X, K, workers=current().threads), None, same_neighbours)
-    return Race(lambda: hmlp.knn(X, X, K), [tree])
 
 
 def few_points() -> Race:
@@ -31,7 +24,6 @@ def narrow_query() -> Race:
 
 
 ROWS: Rows = {
-    "knn among 100,000 points in 3-D": low_dimension,
     "cdist of 20 points in 3-D": few_points,
     "one int8 query among 100,000×384": narrow_query,
 }

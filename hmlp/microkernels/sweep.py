@@ -65,6 +65,7 @@ class Microkernel(NamedTuple):
     ending: Ending
     is_restricted: bool  # Whether the domain leaves pairs out,
     is_banded: bool  # and whether it does so within a sweep.
+    shares_slivers: bool  # Whether the dead lanes of a sliver along i may be rows of another block.
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
@@ -230,9 +231,8 @@ class Epilogue:
         return self.sweep.array(len(self.kernel.start) + len(self.dtypes) + number)
 
     def write_lanes(self, address: Value, dtype: np.dtype, value: Planes) -> None:
-        """To an array with a spare sliver at its end. Under `Ranges`, dead lanes along i may be another block's."""
-        is_shared = self.kernel.is_restricted and not self.kernel.ending.lanes_along_j
-        write(address, dtype, value, self.kernel.lanes, self.sweep.live if is_shared else None)
+        """To an array with a spare sliver at its end."""
+        write(address, dtype, value, self.kernel.lanes, self.sweep.live if self.kernel.shares_slivers else None)
 
     @staticmethod
     def buffer_bytes(kernel: Microkernel, rows: int, lanes: int) -> int:

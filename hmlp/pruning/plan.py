@@ -106,10 +106,13 @@ def _by_labels(goal: Goal, work: float, solve: Solve) -> Pruning:
     pairs, (_, m, n, _) = goal.pairs, goal.problem.shape
     if not goal.reorders or not pairs.is_whole or _ORDER_WORK * (m + n) > _LIKELY_STAKE * work:
         return Pruning("no, sorting would not pay")
-    sides = []
-    for side, parts in zip((Side(m), Side(n)), pairs.of_one_point([pairs.may_exist]), strict=True):
-        keys = [table.values for table in side.tables(pairs, parts[:MAX_DEPTH], solve)]
-        sides.append(Side(side.count, kd_order(keys)) if keys else side)
+    sides = [Side(m), Side(n)]
+    for number, parts in enumerate(pairs.of_one_point([pairs.may_exist])):
+        keys = [table.values for table in sides[number].tables(pairs, parts[:MAX_DEPTH], solve)]
+        if not all((key[:-1] <= key[1:]).all() for key in keys):
+            sides[number] = Side(sides[number].count, kd_order(keys))
+    if all(side.order is None for side in sides):
+        return Pruning("no, the points are sorted already")
     walk = Walk(pairs, pairs.may_exist, sides[0], sides[1], solve, takes_nodes=True)
     return _judged(goal, walk, "by the mask, after sorting")
 
