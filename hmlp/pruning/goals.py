@@ -15,7 +15,7 @@ from hmlp.ops.builder import TRUE
 from hmlp.ops.graph import Fold, operand_name
 from hmlp.ops.kinds import INT64
 from hmlp.ops.rewrite import reindexed, total_of
-from hmlp.problem.domains import Ranges
+from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.problem import Operand, Problem, Sink
 from hmlp.problem.sinks import Nearest, Reduce, Tally, Within
 from hmlp.problem.vector_sinks import Softmax, Weigh
@@ -56,9 +56,9 @@ class Goal:
         raise NotImplementedError
 
     def reordered(self, rows: np.ndarray, columns: np.ndarray) -> tuple[Problem, Deliver]:
-        """The problem of those rows and columns."""
+        """The problem of all the pairs of those rows and columns."""
         sink, deliver = self.reordered_sink(rows, columns)
-        return reindexed_problem(self.problem, rows, columns)._replace(sink=sink), deliver
+        return reindexed_problem(self.problem, rows, columns)._replace(sink=sink, domain=ALL_PAIRS), deliver
 
 
 def reindexed_problem(problem: Problem, rows: np.ndarray | None, columns: np.ndarray) -> Problem:
@@ -132,7 +132,8 @@ class _Weigh(_Folds):
         """For any column of the weights."""
         pairs, sink = self.pairs, self.problem.sink
         assert isinstance(sink, Weigh)
-        if self.fold.known != "add" or isinstance(sink, Softmax) or any(w.dtype.kind == "c" for w in sink.weights):
+        has_ranges = all(w.size and w.dtype.kind != "c" for w in sink.weights)
+        if self.fold.known != "add" or isinstance(sink, Softmax) or not has_ranges:
             return TRUE
         pairs.free["p"] = Range(np.int64(0), np.int64(sink.repeats - 1), False)
         for n, weights in enumerate(sink.weights):

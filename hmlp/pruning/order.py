@@ -35,7 +35,7 @@ def kd_order(columns: Sequence[np.ndarray]) -> Order:
     table = np.empty((len(columns) + 1, count))
     for row, column in zip(table, columns, strict=False):
         row[...] = column.real
-    if not abs(table[:-1].sum()) < _FAR:
+    if not -_FAR < table[:-1].min() <= table[:-1].max() < _FAR:
         np.clip(np.nan_to_num(table[:-1], copy=False, nan=_FAR), -_FAR, _FAR, out=table[:-1])
     table[-1] = np.arange(count)
     root = root_of(count, LEAF)
