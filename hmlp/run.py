@@ -12,7 +12,7 @@ import numpy as np
 from hmlp.gate.arrays import Array
 from hmlp.gate.overlap import coincide, detached
 from hmlp.gkmx import engine
-from hmlp.gkmx.progress import tracking
+from hmlp.gkmx.progress import counted_as, tracking
 from hmlp.ops.graph import Algebra, Native, Op
 from hmlp.problem.domains import Ranges
 from hmlp.problem.masking import folded_in
@@ -68,7 +68,8 @@ def _pruning(problem: Problem) -> Pruning:
     if reason := obstacle(problem):
         return Pruning(f"no, {reason}")
     _is_on_host(problem, captured := _captured(problem))
-    return pruning(_unaliased(problem, captured), lambda each: engine.run([each]))
+    with counted_as(0):
+        return pruning(_unaliased(problem, captured), lambda each: engine.run([each]))
 
 
 def _is_on_host(problem: Problem, captured: tuple[Array, ...]) -> bool:

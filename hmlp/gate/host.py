@@ -38,6 +38,14 @@ def is_array(x: Any) -> bool:
     return hasattr(x.__class__, "__array__") or hasattr(x.__class__, "__dlpack__") or _is_iloc(x)
 
 
+def leading_axes(x: Any) -> int:
+    """How many axes `x` has, going by the first member of each nested list. Past 3 lists it stops counting."""
+    axes = 0
+    while isinstance(x, list | tuple) and x and axes < 3:
+        x, axes = x[0], axes + 1
+    return axes + getattr(x, "ndim", 0)
+
+
 def _is_iloc(x: Any) -> bool:
     return type(x).__module__ == "pandas.core.indexing" and getattr(x, "name", None) in ("iloc", "iat")
 
@@ -86,7 +94,10 @@ def _converted(x: Any, name: str) -> np.ndarray:
         return np.asarray(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(x, list | tuple) and isinstance(error, ValueError):
-            raise ValueError(f"{name} is ragged; pad its rows to one length ({error})") from None
+            remedy = "pad its rows to one length"
+            if leading_axes(x) > 2:  # Padding would add points.
+                remedy = "where a batch may be ragged, pass a list of 2-D arrays, not a tuple or nested lists"
+            raise ValueError(f"{name} is ragged; {remedy} ({error})") from None
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
 
 

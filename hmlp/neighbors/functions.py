@@ -16,7 +16,7 @@ from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed
 from hmlp.packing.panels import prepack
 from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for, with_boxsize
-from hmlp.pairs.metric import Choice, FunctionMetric
+from hmlp.pairs.metric import Choice, FunctionMetric, Metric
 from hmlp.pairs.points import first_row_where, point_batch, point_sets
 from hmlp.pairs.results import HALF_LIMIT, rounded
 from hmlp.pairs.wide import is_wide
@@ -168,11 +168,11 @@ class Neighbors:
         return f"<Neighbors: {count} {self._points.dtype} points of dimension {dimension}, {self._metric!r}>"
 
     def knn(self, X: ArrayLike | None = None, k: int = 1, *, mask: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """As ``hmlp.knn(X, Y, k)``; without X, as ``hmlp.knn(Y, k=k)``."""
+        """As ``hmlp.knn(X, Y, k, mask=mask)``; without X, as ``hmlp.knn(Y, k=k)``."""
         return _nearest(*self._queries(X), k, mask_op(mask))
 
     def radius(self, X: ArrayLike | None, radius: ArrayLike, *, mask: Any = None) -> csr_array:
-        """As ``hmlp.radius_neighbors(X, Y, radius=radius)``; with X None, among the points themselves."""
+        """As ``hmlp.radius_neighbors(X, Y, radius=radius, mask=mask)``; with X None, among Y itself."""
         return _within(*self._queries(X), radius, mask_op(mask))
 
     def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
@@ -264,7 +264,8 @@ def _nearest_in_batch(
     refuse_nan(metric, "X", X)
     if Y is not X:
         refuse_nan(metric, "Y", Y)
-    if batch.count and goes_by_members(metric, batch):
+    is_function = callable(metric) and not isinstance(metric, Metric)
+    if batch.count and (goes_by_members(metric, batch) or (is_function and batch.may_use_trees())):
         found = [
             _nearest(
                 *_single_use(x, None if is_alone else y, metric, params), k, mask and reindexed(mask, {"batch": number})

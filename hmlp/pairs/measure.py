@@ -183,7 +183,7 @@ def goes_by_members(metric: Any, batch: Batch) -> bool:
     """Whether a batch is measured one member at a time, as separate calls would be.
 
     V and VI, and the origin that they are applied from, belong to each member. And a large member is quicker on
-    its own, by a matrix product or in parts along j.
+    its own, by a tree, by a matrix product or in parts along j.
     """
     if not isinstance(metric, str):
         return False

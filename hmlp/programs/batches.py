@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import as_array, as_points, native
-from hmlp.gate.host import is_array
+from hmlp.gate.host import is_array, leading_axes
 from hmlp.gate.overlap import coincide
 from hmlp.microkernels.captured import data_address
 from hmlp.ops.graph import Op
@@ -23,6 +23,9 @@ from hmlp.ops.rewrite import reindexed, renamed
 from hmlp.problem.domains import Ranges
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Cloud
+from hmlp.pruning.pairs import MAX_DEPTH
+
+_WORTH_A_TREE = 1 << 27  # Pairs. Deciding on a tree for fewer costs much of what it saves.
 
 
 def is_ragged(x: Any) -> bool:
@@ -38,10 +41,7 @@ def is_batch(X: Any, Y: Any = None) -> bool:
 def _has_sets(x: Any) -> bool:
     if not isinstance(x, list | tuple):
         return getattr(x, "ndim", 2) > 2
-    first, axes = x, 0
-    while isinstance(first, list | tuple) and first and axes < 3:
-        first, axes = first[0], axes + 1
-    return is_ragged(x) or axes + getattr(first, "ndim", 0) > 2
+    return is_ragged(x) or leading_axes(x) > 2
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:
@@ -207,6 +207,11 @@ class Batch:
 
     def pairs(self) -> int:
         return sum((self.m.astype(object) * self.n).tolist())
+
+    def may_use_trees(self) -> bool:
+        """Whether its members are best taken one at a time, so that each can skip the pairs that are far apart."""
+        is_narrow = max(self.x.width, self.y.width) <= MAX_DEPTH
+        return self.count > 1 and is_narrow and self.pairs() >= _WORTH_A_TREE * self.count
 
     def pair_offsets(self) -> np.ndarray:
         """For each row: with a column added, the pair's place among all the members' matrices in turn."""

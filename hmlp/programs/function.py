@@ -10,6 +10,7 @@ import numpy as np
 
 from hmlp.gate.arrays import as_array, native
 from hmlp.gate.blocks import checked_blocks
+from hmlp.gkmx.progress import counted_as, tracking
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
 from hmlp.programs import reductions
@@ -130,6 +131,8 @@ def pairwise(
     >>> hmlp.pairwise(lambda x, y: y - x, X, reduce="sum")[0]
     array([ 9., 12.])
     """
+    if isinstance(Y, str | TopK | Histogram):
+        raise TypeError(f"Y must be points, not {Y!r}; for X with itself, call pairwise(f, X, reduce=...)")
     check_reduce(reduce, mask=mask, blocks=blocks)
     if blocks is not None:
         return _of_blocks(f, X, Y, reduce, mask_op(mask), blocks, boxsize)
@@ -146,7 +149,24 @@ def _of_batch(f: Any, batch: Batch, reduce: Any, mask: Op | None, boxsize: Any) 
     if batch.is_ragged and not batch.count:
         return []
     check_enough_points(reduce, batch)
+    if reduce not in (None, "softmax") and batch.may_use_trees():
+        return _by_members(f, batch, reduce, mask, boxsize)
     return reduced(f, batch, reduce, mask, boxsize)
+
+
+def _by_members(f: Any, batch: Batch, reduce: Any, mask: Op | None, boxsize: Any) -> Any:
+    function, results = traced(f, batch.x, batch.y, boxsize=boxsize), []
+    with tracking(batch.pairs()):
+        for place, (x, y) in enumerate(batch.members()):
+            member = Batch(x, y)
+            member.numbers = batch.numbers[place : place + 1]
+            with counted_as(member.pairs()):
+                results.append(reduced(function, member, reduce, mask))
+    if batch.is_ragged:
+        return results
+    if isinstance(results[0], tuple):
+        return tuple(batch.by_members(np.stack(each)) for each in zip(*results, strict=True))
+    return batch.by_members(np.stack(results))
 
 
 def _of_blocks(f: Any, X: Any, Y: Any, reduce: Any, mask: Op | None, blocks: Any, boxsize: Any) -> Any:

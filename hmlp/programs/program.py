@@ -15,6 +15,7 @@ import numpy as np
 
 from hmlp.gate.box import checked_box
 from hmlp.gate.outputs import allocate
+from hmlp.gkmx.progress import counted_as
 from hmlp.microkernels.lower import arithmetic_cost
 from hmlp.ops import kinds
 from hmlp.ops.builder import FALSE, TRUE
@@ -158,7 +159,8 @@ class Program:
         out = allocate(shape, r.dtype(node)) if order == "C" else allocate(shape[::-1], r.dtype(node)).T
         if batch.rows:
             algebra = Algebra(no_terms(out.dtype), finish, None, (out.dtype,), False)
-            run(Problem(algebra, depthless([points]), depthless([length]), Store((out,))))
+            with counted_as(0):
+                run(Problem(algebra, depthless([points]), depthless([length]), Store((out,))))
         return out
 
     def _with_known_values(self, roots: list[int]) -> list[int]:

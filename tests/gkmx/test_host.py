@@ -376,6 +376,17 @@ def test_progress_bar(monkeypatch, terminal, delay, chosen, shown):
     assert ("100%" in stream.getvalue()) if shown else not stream.getvalue()
 
 
+@pytest.mark.parametrize("shape", [(30_000, 2), (2, 15_000, 2)])
+def test_a_call_that_skips_pairs_shows_one_bar(capsys, shape):
+    X = np.random.default_rng(0).random(shape)
+    call = lambda x, y: np.exp(np.cos(x[0])) * (abs(x - y).sum() < 0.01), X, None, "sum"
+    with hmlp.options(progress=True):
+        assert hmlp.explain(hmlp.pairwise, *call).skips and not capsys.readouterr().err
+        hmlp.pairwise(*call)
+    shown = capsys.readouterr().err
+    assert shown.count("\n") == 1 and "100%" in shown
+
+
 def test_machine_code_is_freed_when_its_kernel_leaves_the_cache(monkeypatch):
     made, compile_ = [], job.Compiled
     monkeypatch.setattr(job, "Compiled", lambda *args: made.append(weakref.ref(code := compile_(*args))) or code)

@@ -157,6 +157,29 @@ def test_members_that_go_alone_have_their_own_estimates(metric, monkeypatch):
     check(hmlp.cdist(STACK, LIST[0], metric), (3,), [distance.cdist(x, LIST[0], metric) for x in STACK])
 
 
+@pytest.mark.parametrize("reduce", ["argmin", hmlp.TopK(1), hmlp.Histogram([0, 1, 2, 99])])
+@settings(max_examples=12)
+@given(batches(least=1))
+def test_members_that_go_alone_keep_their_numbers(reduce, batch):
+    X, Y, shape, _ = batch
+    f = lambda x, y, i, j, batch: abs(x - y).sum() * (batch + 2) + i % 2
+    options = {"mask": lambda i, j, batch: (j + batch) % 3 > 0, "boxsize": 0.75}
+    together = hmlp.pairwise(f, X, Y, reduce, **options), hmlp.knn(X, Y, 1, spelt, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hmlp.programs.batches._WORTH_A_TREE", 1)
+        alone = hmlp.pairwise(f, X, Y, reduce, **options), hmlp.knn(X, Y, 1, spelt, **options)
+    for ours, expected in zip(alone, together, strict=True):
+        assert type(ours) is type(expected)
+        check(ours, shape, members_of(expected, shape))
+
+
+def test_large_members_skip_pairs():
+    clouds = [np.random.default_rng(n).random((n, D)) for n in (20_000, 30_000)]
+    taxi = lambda x, y: abs(x - y).sum()
+    assert hmlp.explain(hmlp.pairwise, taxi, clouds, clouds[::-1], "min").skips
+    assert hmlp.explain(hmlp.knn, clouds, metric=taxi).skips
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_out(order):
     expected = [distance.cdist(x, x) for x in STACK]
