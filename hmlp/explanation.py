@@ -49,4 +49,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     problem = run.first_problem(partial(function, *args, **kwargs))
     if problem is None:
         raise ValueError("the call has no pairs, so there is nothing to explain")
-    return run.explain(problem)
+    plan = run.explain(problem)
+    if kwargs.get("blocks") is not None and not plan.skips:
+        plan.skipping = "no, beyond the pairs that blocks leaves out"
+    return plan

@@ -11,6 +11,10 @@ _ONE_NUMBER = (
     "hmlp.pairwise(f, X, Y), or pass the function itself as metric= or kernel=; or let op2 give one coordinate's "
     "term and put the rest in opkernel, as in Metric(lambda x, y: (x - y) ** 2, opkernel=math.sqrt)"
 )
+_TWO_INDICES = (
+    "a mask is given the row numbers i and j, not the points; read those as X[i] and Y[j], or put a cut-off in the "
+    "function itself"
+)
 _NO_WRITING = (
     "an op cannot write to an array that it captured, since it is not called once for each element; return the "
     "value and reduce it, as hmlp.pairwise does with reduce=hmlp.Histogram(edges), or use np.bincount on the matrix"
@@ -39,17 +43,18 @@ def where(refusal: Untraceable) -> str:
     return ""
 
 
-def as_if_a_point(deed: str) -> str:
-    return f"{deed}, but {_ONE_NUMBER}"
+def as_if_a_point(deed: str, op: str = "") -> str:
+    """`op` is the argument that the op was given as."""
+    return f"{deed}, but {_TWO_INDICES if op == 'mask' else _ONE_NUMBER}"
 
 
-def misuse(message: str, takes_points: bool = False) -> str | None:
+def misuse(message: str, takes_points: bool = False, op: str = "") -> str | None:
     """In the user's terms, an error of Python's, NumPy's or Numba's that comes from mistaking what an op is."""
     if re.search("read-only|modify readonly|'(Selection|Member)' object does not support item assignment", message):
         return _NO_WRITING
     if "Symbol" in message and re.search(r"subscriptable|len\(\)|iterable|for @", message):
         deed = "it subscripts a number, or takes it for a sequence"
-        return deed if takes_points else as_if_a_point(deed)
+        return deed if takes_points else as_if_a_point(deed, op)
     return None
 
 

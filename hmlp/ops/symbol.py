@@ -135,10 +135,11 @@ class Symbol(Value):
             return self._recorder.on_vectors(function, args, options)
         if name in _REDUCTIONS and len(args) == 1 and options.keys() <= {"axis"}:
             if not self._recorder.takes_points:
-                self._recorder.cautions.append(as_if_a_point(f"{self._recorder.name} takes the {name} of one number"))
+                op = self._recorder.name
+                self._recorder.cautions.append(as_if_a_point(f"{op} takes the {name} of one number", op))
             return self.astype(function(COMPUTED[self._kind].type(0)).dtype)
         if name in _OF_VECTORS and not self._recorder.takes_points:
-            self._recorder.refuse(as_if_a_point(f"it calls {name}"))
+            self._recorder.refuse(as_if_a_point(f"it calls {name}", self._recorder.name))
         if function not in SCALAR_FUNCTIONS:
             self._recorder.refuse(f"np.{name} has no vector form")
         return SCALAR_FUNCTIONS[function](self._recorder, *map(operand, args), **options)

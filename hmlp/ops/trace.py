@@ -248,7 +248,7 @@ def _record(r: Recorder, error: Exception, key: int) -> None:
     # These may be complaints about the symbol rather than about its value.
     foreign = code.is_library(*map(last.tb_frame.f_globals.get, ("__name__", "__file__")))
     foreign |= isinstance(error, ValueError) and last.tb_frame.f_globals.get("__name__") == "hmlp.ops.mirror"
-    if not deliberate and (message := misuse(str(error), r.takes_points)):
+    if not deliberate and (message := misuse(str(error), r.takes_points, r.name)):
         r.errors[key] = functools.partial(type(error), f"{r.name}: {message}")
     elif r.refusal or foreign or (isinstance(error, TypeError | RecursionError) and not deliberate):
         r.refuse(f"tracing it raised {type(error).__name__}: {error}")

@@ -118,3 +118,8 @@ def test_what_takes_no_blocks():
     for call in (lambda: pairwise(squared, [X], X, "sum", blocks=[]), lambda: kernel_sum(X[None], blocks=[])):
         with pytest.raises(ValueError, match="blocks cannot be combined with a batch"):
             call()
+
+
+def test_explain_speaks_of_the_blocks():
+    plan = hmlp.explain(kernel_sum, X, blocks=SLICES)
+    assert not plan.skips and "blocks" in plan.skipping

@@ -186,7 +186,12 @@ def test_batches_give_the_mask_their_own_indices():
 
 @pytest.mark.parametrize(
     ("mask", "message"),
-    [(M, r"lambda i, j: M\[i, j\]"), (lambda i: i, r"mask must take \(i, j\)"), (lambda i, j: (i, j), "mask.*tuple")],
+    [
+        (M, r"lambda i, j: M\[i, j\]"),
+        (lambda i: i, r"mask must take \(i, j\)"),
+        (lambda i, j: (i, j), "mask.*tuple"),
+        (lambda x, y: x[0] < y[0], "a mask is given the row numbers"),
+    ],
 )
 def test_bad_masks(mask, message):
     with pytest.raises(TypeError, match=message):
