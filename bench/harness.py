@@ -43,7 +43,8 @@ PAUSE = 0.12  # Seconds. OpenBLAS's and OpenMP's idle threads spin for up to abo
 TURN = 0.1  # Seconds. A contestant repeats a quick call for this long, so that it runs warm.
 ROUNDS = 3
 PATIENCE = 1.5  # Seconds. A slow peer that takes less gets as many turns as we do.
-PACKAGES = "hmlp numpy scipy numba llvmlite scikit-learn faiss-cpu pykeops pykdtree tropical-gemm dask torch cupy-cuda13x".split()
+PACKAGES = """hmlp numpy scipy numba llvmlite scikit-learn faiss-cpu pykeops pykdtree tropical-gemm dask torch
+cupy-cuda13x""".split()
 
 
 def close(tolerance: float | None = None) -> Comparison:

@@ -71,7 +71,7 @@ def interp(r: Recorder, x: Any, xp: Any, fp: Any, left: Any = None, right: Any =
         knots, values = _wrapped(r, knots, values, period)
     if not (is_rising := np.append(knots[:1] == knots[:1], knots[1:] >= knots[:-1])).all():
         at = is_rising.argmin()
-        raise ValueError(f"np.interp needs an xp that rises, but xp[{at}] is {knots[at]}; sort xp, and fp with it")
+        r.refuse(f"np.interp needs an xp that rises, but xp[{at}] is {knots[at]}; sort xp, and fp with it")
     ends = [values[at] if given is None else operand(given) for at, given in ((0, left), (-1, right))]
     if any(end is None or COMPUTED[kind_of(end)].kind == "c" != values.dtype.kind for end in ends):
         raise TypeError("np.interp needs numbers for left and right, and real ones unless fp is complex")

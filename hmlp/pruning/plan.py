@@ -81,6 +81,8 @@ def obstacle(problem: Problem) -> str | None:
     if _work(problem) < LEAST_WORK * (1 if problem.mask or problem.sink.selects else _SUM_HANDICAP):
         return "the problem is too small for that to pay"
     if problem.mask is None and not _has_places(problem):
+        if isinstance(domain, Ranges) and problem.clouds is None:
+            return "in a batch of small members only a mask skips pairs"
         return f"there is no mask, and no two sets of points with at most {MAX_DEPTH} coordinates"
     is_simple = not isinstance(domain, Ranges) or (np.diff(domain.range_edges) == 1).all()
     if len(problem.a.shape) > 2 or domain.band != ALL_PAIRS or not is_simple:

@@ -167,16 +167,13 @@ def test_interp_sees_a_changed_table(holder):
         table[at] = value
         assert_array_equal(gkmm(opN, opN, np.ones((1, 1)), x[None], opkernel=op)[0], np.interp(x, xp, fp))
     xp[2] = -1.0
-    with pytest.raises(ValueError, match=r"xp\[2\] is -1"):
+    with pytest.warns(hmlp.PerformanceWarning, match=r"xp\[2\] is -1"):
         gkmm(opN, opN, np.ones((1, 1)), x[None], opkernel=op)
 
 
 @pytest.mark.parametrize(
     ("f", "error", "message"),
     [
-        (lambda v: np.interp(v, XP[::-1], FP), ValueError, "an xp that rises"),
-        (lambda v: np.interp(v, [0, np.nan, 2, 3], FP), ValueError, r"xp\[1\] is nan"),
-        (lambda v: np.interp(v, [np.nan], [1]), ValueError, r"xp\[0\] is nan"),
         (lambda v: np.interp(v, XP, FP[:3]), ValueError, "fp of xp's shape"),
         (lambda v: np.interp(v, XP, 3), ValueError, "fp of xp's shape"),
         (lambda v: np.interp(v, [], []), ValueError, "one or more"),
@@ -200,3 +197,12 @@ def test_the_interpreter_runs_folds(name):
     assert "fold" in operations(traced)
     for i, j in np.ndindex(3, 4):
         assert_allclose(evaluate(traced, v0=0.5, i=i, j=j)[0], op(np.float64(0.5), i, j), rtol=1e-12)
+
+
+@pytest.mark.parametrize("xp", [XP[::-1].copy(), np.array([0, np.nan, 2, 3])])
+def test_interp_on_knots_that_do_not_rise_is_not_traced(xp):
+    with pytest.raises(TypeError, match="an xp that rises"):
+        hmlp.pairwise(lambda x, y: np.interp(x @ y, xp, FP), [[1.0]])
+    with pytest.warns(hmlp.PerformanceWarning, match="an xp that rises"):
+        beyond = hmlp.gkmm("N", "N", [[1e9]], [[1.0]], opkernel=lambda v: np.interp(v, xp, FP))
+    assert beyond == np.interp(1e9, xp, FP)
