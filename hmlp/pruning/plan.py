@@ -90,8 +90,6 @@ def obstacle(problem: Problem) -> str | None:
     ops: list[Op | None] = [algebra.fold.step, algebra.finish, problem.mask, algebra.reduce and algebra.reduce.step]
     if any(node.op == "call" for op in ops if op for node in op.graph.nodes):
         return "an op runs as a scalar function, which cannot be bounded"
-    if algebra.reduce and algebra.reduce.step.graph.faults and problem.mask is None:
-        return "the reduction may raise"
     return None
 
 
@@ -124,6 +122,8 @@ def _by_place(goal: Goal, work: float, solve: Solve) -> Pruning:
     pairs, (X, Y) = goal.pairs, goal.problem.clouds
     if pairs.results is None or not goal.reorders or (goal.is_dynamic and not goal.descends):
         return Pruning("no, this reduction of these points cannot take its pairs in another order")
+    if (fold := goal.problem.algebra.reduce) and fold.step.graph.faults:
+        return Pruning("no, the reduction may raise")
     is_likely = X.points.shape[1] <= _FEW_DIMENSIONS
     unordered = [each for each in {X, Y} if "order" not in each.derived and not (each.is_kept and is_likely)]
     stake = _ORDER_WORK * sum(len(each.points) for each in unordered)

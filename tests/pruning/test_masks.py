@@ -158,3 +158,13 @@ def test_more_runs_than_a_buffer_holds(threads, monkeypatch):
         found = hmlp.gkrm("N", "T", A, B, mask=lambda i, j: allowed[j])
     assert max(sum(map(len, found)) for found in drains) > 2**17
     assert_same(found, A @ B[allowed].sum(axis=0))
+
+
+@pytest.mark.parametrize(
+    "mask", [lambda i, j: abs(i - j) < 300, lambda i, j: i // 352 == j // 352], ids=["band", "segments"]
+)
+def test_enough_blocks_of_rows_to_be_joined(mask):
+    X = on_grid(2203, 17)
+    with skipping(MASK):
+        found = hmlp.pairwise(lambda x, y: (x @ y) * y, X, None, "sum", mask=mask)
+    assert_same(found, (X @ X.T * exists(mask, len(X), len(X))) @ X)

@@ -72,7 +72,7 @@ def test_complex_terms():
         found = hmlp.pairwise(lambda x, y, i, j: bump(x, y) * charges[j], X, Y, "sum")
     assert np.isnan(found).all()
     assert_same(
-        pruned(lambda x, y, i, j: charges[j + 0] if square(x, y) < 10 and j != 5 else 0, "sum"),
+        pruned(lambda x, y, i, j: charges[j] if square(x, y) < 10 and j != 5 else 0, "sum"),
         (SQUARES < 10) @ np.where(np.isnan(charges), 0, charges),
     )
 
@@ -162,20 +162,12 @@ def test_one_far_pair_still_raises(reduce):
 
 @pytest.mark.parametrize("mask", [None, lambda i, j: i != j])
 def test_one_far_pair_still_raises_in_a_long_vector(mask):
-    table, places = np.ones(2), np.zeros((600, 40), int)
-    places[599, 7] = 2
-    f = lambda x, y, i, j: bump(x, y) * 2.0 ** (places[j] - 1) * (1 << (1 - places[j] * (i == 77)))
-    far = np.vstack([Y[:-1], [50, 50, 50]])
-
-    def outcome():
-        try:
-            return hmlp.pairwise(f, X, far, "sum", mask=mask)
-        except (IndexError, ValueError) as error:
-            return np.array(str(error))
-
-    expected = outcome()
-    with forced():
-        assert_same(outcome(), expected)
+    far, powers, cuts = np.vstack([Y[:-1], [50, 50, 50]]), np.ones((600, 40), int), np.zeros((130, 40), int)
+    powers[599, 7], cuts[77] = 0, 1
+    with forced(), pytest.raises(ValueError, match="negative integer powers"):
+        hmlp.pairwise(lambda x, y, i, j: bump(x, y) * 2 ** (powers[j] - cuts[i]), X, far, "sum", mask=mask)
+    with skipping(), pytest.raises(IndexError):
+        hmlp.pairwise(lambda x, y, i, j: bump(x, y) * WEIGHTS[j + (i == 77)], X, far, "sum", mask=mask)
 
 
 P, Q = clustered(200), clustered(500, seed=1)
