@@ -31,8 +31,10 @@ def _machine(target: Target, is_near: bool) -> llvm.TargetMachine:
     )
 
 
-def _optimized(function: Function, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(function.text(), llvm.create_context())  # A context never frees its constants.
+def _optimized(function: Function, target: Target, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(
+        function.text(target.can_round), llvm.create_context()
+    )  # A context never frees its constants.
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised and unrolled as it should be.
@@ -60,17 +62,17 @@ def _suits_near_code(target: Target) -> bool:
 @compiling()
 def assembly(function: Function, target: Target) -> str:
     machine = _machine(target, _suits_near_code(target))
-    return machine.emit_assembly(_optimized(function, machine))
+    return machine.emit_assembly(_optimized(function, target, machine))
 
 
 def _load(function: Function, target: Target) -> llvm.ExecutionEngine:
     is_near = _suits_near_code(target)
     machine = _machine(target, is_near)
-    code = machine.emit_object(_optimized(function, machine))
+    code = machine.emit_object(_optimized(function, target, machine))
     needed = _outside_symbols(code, function) if code.startswith(b"\x7fELF") else set()
     if needed and is_near:
         machine = _machine(target, False)
-        code = machine.emit_object(_optimized(function, machine))
+        code = machine.emit_object(_optimized(function, target, machine))
     # An engine owns its machine. llvmlite's memory manager keeps code and constants near each other.
     empty = llvm.parse_assembly("", llvm.create_context())
     engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=is_near or None)

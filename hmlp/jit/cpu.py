@@ -18,6 +18,11 @@ class Target(NamedTuple):
     cpu: str
     features: str
 
+    @property
+    def can_round(self) -> bool:
+        """SSE2 has no instruction for it, and would call the C library."""
+        return self.cpu != "x86-64" and "-sse4.1" not in self.features
+
 
 class Isa(NamedTuple):
     """A family of vector instructions."""

@@ -249,6 +249,10 @@ class Function:
         lanes = max(lanes, *(value.lanes for value in values))
         return [x.broadcast(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in items]
 
+    def can_round(self) -> Value:
+        """Whether the target has an instruction for `rint`. It is a constant by the time that code is chosen."""
+        return self.emit(BOOL, 1, "load i1, ptr @can_round")
+
     def stack(self, type_text: str) -> Value:
         """A pointer to stack memory, reserved once however often the calling code runs."""
         ref = "%" + self._fresh()
@@ -326,9 +330,10 @@ class Function:
             turns.append(self._body)
         self._body = outer + [line for lines in zip_longest(*turns) for line in lines if line]
 
-    def text(self) -> str:
+    def text(self, can_round: bool = False) -> str:
         # Without the two widths, LLVM runs 512-bit vectors as pairs of 256-bit ones on Intel CPUs.
         # Without no-builtins, it turns loops into calls of memcpy.
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
-        return "\n".join([*self.declarations.values(), head, *self._entry, *self._body, "ret void", "}"])
+        facts = f"@can_round = private constant i1 {int(can_round)}"
+        return "\n".join([facts, *self.declarations.values(), head, *self._entry, *self._body, "ret void", "}"])

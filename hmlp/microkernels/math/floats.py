@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hmlp.jit import cpu
 from hmlp.jit.ir import F32, Value
 from hmlp.microkernels.lanes import c_function, patched
 
@@ -63,11 +62,10 @@ def leading(x: Value, count: int) -> Value:
 
 
 def rint(x: Value) -> Value:
-    if cpu.host().isa.name != "sse2":  # There it would call the library.
-        return x.intrinsic("rint")
     # From this size on floats are whole, so adding it rounds away the fraction.
     size, whole = fabs(x), 2.0 ** fraction_bits(x)
-    return copysign((size < whole).select(size + whole - whole, size), x)
+    by_adding = copysign((size < whole).select(size + whole - whole, size), x)
+    return x.code.can_round().select(x.intrinsic("rint"), by_adding)
 
 
 def floor(x: Value) -> Value:
