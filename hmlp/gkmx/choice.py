@@ -115,7 +115,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         ending=ending,
         is_restricted=problem.is_restricted,
         is_banded=problem.domain.band != ALL_PAIRS,
-        shares_slivers=not ending.lanes_along_j and problem.domain.alignment % tile.lanes != 0,
+        shares_slivers=not ending.lanes_along_j and problem.alignment % tile.lanes != 0,
         reading=reading,
         row_reading=row_reading,
         descent=problem.descent and problem.descent.code,

@@ -19,10 +19,6 @@ class Band(NamedTuple):
     def band(self) -> Band:
         return self
 
-    @property
-    def alignment(self) -> int:
-        return 0
-
 
 ALL_PAIRS = Band()
 
@@ -38,11 +34,6 @@ class Ranges(NamedTuple):
     range_edges: np.ndarray  # (blocks + 1,)
     columns: np.ndarray  # (ranges, 2): where each begins and ends.
     band: Band = ALL_PAIRS  # Of those pairs, only the ones in it exist.
-
-    @property
-    def alignment(self) -> int:
-        """Every block begins at a multiple of this. If a sliver's width divides it, no two blocks share a sliver."""
-        return int(np.gcd.reduce(self.row_edges[:-1]))
 
     def extent(self) -> tuple[int, int, int]:
         """The number of blocks, and the most rows and the most columns that one block and one range have."""

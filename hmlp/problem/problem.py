@@ -169,5 +169,11 @@ class Problem(NamedTuple):
         return Shape(math.prod(a[:-2]), a[-2], self.b.shape[-2], a[-1])
 
     @property
+    def alignment(self) -> int:
+        """Blocks of rows begin and end at multiples of this, or at m. Slivers whose width divides it keep to one."""
+        edges = self.domain.row_edges if isinstance(self.domain, Ranges) else None
+        return 0 if edges is None else int(np.gcd.reduce(edges[edges < self.shape.m]))
+
+    @property
     def is_restricted(self) -> bool:
         return isinstance(self.domain, Ranges) or self.domain != ALL_PAIRS

@@ -66,7 +66,7 @@ class Weigh(Sink):
     def _states(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> list[_RowStates]:
         fold, (m, r) = problem.algebra.reduce, self.out[0].shape
         assert fold is not None and fold.identity is not None
-        shape, in_slivers = (parts, m, r + -r % ending.group), parts == 1 and problem.domain.alignment % lanes == 0
+        shape, in_slivers = (parts, m, r + -r % ending.group), parts == 1 and problem.alignment % lanes == 0
         starts = map(np.array, fold.identity, ending.dtypes)
         return [_RowStates(start, shape, lanes, in_slivers) for start in starts]
 

@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hmlp
@@ -73,6 +73,12 @@ def test_a_domain_is_stored_and_nothing_else(drawn, k, seed, blocking, is_plain)
 
 @settings(max_examples=150)
 @given(domains(), sizes, seeds, blockings)
+@example(
+    (Ranges(np.array([16, 26]), np.arange(2), np.array([[0, 1]])), np.isin(np.arange(30), range(16, 26))[:, None]),
+    1,
+    1,
+    Blocking(),
+)
 def test_folds_and_weighted_sums_take_only_the_domain(drawn, k, seed, blocking):
     (domain, exists), (m, n) = drawn, drawn[1].shape
     (weights,), sums, digests, weighted = (
