@@ -77,7 +77,7 @@ def test_a_domain_is_stored_and_nothing_else(drawn, k, seed, blocking, is_plain)
     (Ranges(np.array([16, 26]), np.arange(2), np.array([[0, 1]])), np.isin(np.arange(30), range(16, 26))[:, None]),
     1,
     1,
-    Blocking(),
+    hmlp.Blocking(),
 )
 def test_folds_and_weighted_sums_take_only_the_domain(drawn, k, seed, blocking):
     (domain, exists), (m, n) = drawn, drawn[1].shape
