@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.spatial import distance
+from scipy.spatial import cKDTree, distance
 
 import hmlp
-from bench.distances import K, load_faiss
+from bench.distances import K, load_faiss, same_neighbours
 from bench.harness import Peer, Race, Rows, equal
+
+
+def one_query() -> Race:
+    Y = np.random.default_rng(0).random((1_000_000, 3))
+    ours, theirs, x = hmlp.Neighbors(Y), cKDTree(Y), np.full((1, 3), 0.5)
+    return Race(lambda: ours.knn(x, K), [Peer("SciPy's cKDTree", lambda: theirs.query(x, K), None, same_neighbours)])
 
 
 def few_points() -> Race:
@@ -24,6 +30,7 @@ def narrow_query() -> Race:
 
 
 ROWS: Rows = {
+    "one query to an index of a million points in 3-D": one_query,
     "cdist of 20 points in 3-D": few_points,
     "one int8 query among 100,000×384": narrow_query,
 }

@@ -25,7 +25,7 @@ _LISTED = 240  # Rows.
 
 
 def root_of(rows: int, leaf: int) -> int:
-    """The tree then has the nodes from 0 to twice this. Those that begin past the last row are never read."""
+    """The tree then has the nodes from 0 to twice this. Some may begin past the last row."""
     return (1 << (max(1, -(-rows // leaf)) - 1).bit_length()) - 1
 
 

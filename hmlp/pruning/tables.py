@@ -48,8 +48,9 @@ class Table:
 
 
 def _in_nodes(values: np.ndarray, combine: np.ufunc) -> np.ndarray:
+    """Nodes past the end repeat the last value, since a test is only safe on boxes within the table's range."""
     root = root_of(len(values), LEAF)
-    nodes, size = np.zeros(2 * root + 1, values.dtype), 1
+    nodes, size = np.full(2 * root + 1, values[-1]), 1
     while size < (root + 1) * LEAF:  # Each turn has a value for every run of `size` points.
         pairs = combine(values[:-1:2], values[1::2])
         values, size = np.append(pairs, values[-1]) if len(values) % 2 else pairs, 2 * size
