@@ -50,6 +50,8 @@ def facts(code: CodeType) -> Facts:
     mentioned = {*attributes, *names("LOAD_GLOBAL")}
     reaches_class = bool({"type", "__class__"} & set(attributes))
     tests = [steps[at - 2 : at] for at, step in enumerate(steps) if step.opname == "IS_OP"]
+    # From Python 3.14 on, `tuple(x for ...)`, `any` and `all` begin with an `is` that only picks a quicker way.
+    tests = [test for test in tests if test[-1].opname != "LOAD_COMMON_CONSTANT"]
     return Facts(
         names("LOAD_GLOBAL", "LOAD_NAME"),
         attributes,
