@@ -7,6 +7,8 @@ import weakref
 from types import ModuleType
 from typing import Any
 
+from hmlp.gate import bfloat16
+
 
 def library() -> ModuleType:
     """CuPy."""
@@ -42,7 +44,9 @@ def wait_if_borrowing() -> None:
 
 
 def adopt(x: Any, name: str) -> Any:
-    """A CUDA array of any library as a CuPy array on the same memory."""
+    """A CUDA array of any library as a CuPy array on the same memory. Its own library widens bfloat16 first."""
+    if bfloat16.is_bfloat16(x):
+        x = x.float() if bfloat16.is_tensor(x) else x.astype("float32")
     if not isinstance(x, library().ndarray):
         try:
             x = _borrowed(x)

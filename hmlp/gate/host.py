@@ -1,7 +1,7 @@
 """The one input gate: whatever a user holds on the host becomes an ndarray, or is refused by name.
 
 Operands and the arrays that ops capture both pass through it. The engine reads any strides, byte order and
-alignment, so an ndarray is never copied here.
+alignment, so an ndarray is never copied here, unless it is bfloat16.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+
+from hmlp.gate import bfloat16
 
 _DTYPES = frozenset(np.dtype(order + code) for code in "?bBhHiIqQefdFD" for order in "<>")
 _PLAIN_MEMBERS = (float, int, complex, np.generic, str, bytes, type(None))
@@ -23,14 +25,16 @@ _CUDA_DEVICES = (2, 13)  # Ordinary and managed.
 
 def on_host(x: Any, name: str) -> np.ndarray:
     """`x` as a plain numeric ndarray."""
-    return numeric(x if type(x) is np.ndarray else _converted(x, name), name)
+    return numeric(x if type(x) is np.ndarray else converted(x, name), name)
 
 
 def numeric(array: Any, name: str) -> Any:
-    """The array, if the engine reads its dtype."""
-    if array.dtype not in _DTYPES:
-        raise _dtype_error(array.dtype, name)
-    return array
+    """The array, if the engine reads its dtype. Bfloat16 becomes float32."""
+    if array.dtype in _DTYPES:
+        return array
+    if bfloat16.is_bfloat16(array):
+        return bfloat16.widened(array)
+    raise _dtype_error(array.dtype, name)
 
 
 def is_array(x: Any) -> bool:
@@ -78,7 +82,8 @@ def _device_type(x: Any, name: str) -> int:
     return _CUDA_DEVICES[0] if hasattr(x, "__cuda_array_interface__") else _HOST_DEVICES[0]
 
 
-def _converted(x: Any, name: str) -> np.ndarray:
+def converted(x: Any, name: str) -> np.ndarray:
+    """`x` as a plain ndarray, whose dtype is not yet checked."""
     _refuse_unfaithful(x, name)
     if isinstance(x, list | tuple):
         _refuse_unfaithful_members(x, name)
@@ -89,6 +94,10 @@ def _converted(x: Any, name: str) -> np.ndarray:
         if isinstance(x, pandas.DataFrame):
             return _from_frame(x, name)
     try:
+        if bfloat16.is_tensor(x):
+            return bfloat16.of_tensor(x)
+        if isinstance(x, list | tuple) and x and bfloat16.is_tensor(x[0]):
+            return np.asarray([on_host(member, f"a member of {name}") for member in x])
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             return np.from_dlpack(x)
         return np.asarray(x)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp.gate.bfloat16 import is_bfloat16
 from hmlp.gate.host import is_array, on_host
 
 Bounds = tuple[int, int]
@@ -77,7 +78,7 @@ def number(value: Any) -> Any:
     """The value as an instance of a class in `OF_CLASS`, or None if it is no such number."""
     if type(value) in OF_CLASS:
         return value
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) and not is_bfloat16(value):
         plain = value.ndim == 0 and value.dtype.type in OF_CLASS and not np.ma.is_masked(value)
         return np.asarray(value)[()] if plain else None
     if is_array(value) and getattr(value, "shape", None) == ():  # As `tensor[0]` is.
