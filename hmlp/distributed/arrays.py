@@ -40,12 +40,12 @@ def as_source(x: Any, name: str) -> Source:
         if dask.is_dask_collection(x):
             raise TypeError(f"{name} is a lazy {type(x).__name__}; convert it to a Dask array")
         return as_array(x, name)
-    as_array(meta_from_array(x), name)
+    dtype = as_array(meta_from_array(x), name).dtype  # Float32 for bfloat16.
     if any(map(math.isnan, x.shape)):
         raise ValueError(f"{name} has unknown chunk sizes; call {name}.compute_chunk_sizes() first")
     # Before any rechunking, which would itself cast blocks to the dtype of one of them.
-    checked = partial(_checked_block, name, x.dtype, x.chunks)
-    return da.map_blocks(checked, x, token="checked", meta=np.empty((0,) * x.ndim, x.dtype)) if x.ndim else x
+    checked = partial(_checked_block, name, dtype, x.chunks)
+    return da.map_blocks(checked, x, token="checked", meta=np.empty((0,) * x.ndim, dtype)) if x.ndim else x
 
 
 def _checked_block(name: str, dtype: np.dtype, chunks: Sequence[Chunks], block: Any, block_id: Any = None) -> Any:

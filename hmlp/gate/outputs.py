@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.bfloat16 import is_bfloat16
 from hmlp.gate.device import library
 from hmlp.gate.host import is_on_cuda
 from hmlp.gate.overlap import any_two_overlap, overlaps_itself
@@ -21,6 +22,8 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out"
     """A plain view of `out` for the engine to write. It has `dtype` in either byte order; None allows any."""
     if not isinstance(out, np.ndarray) and not is_on_cuda(out, name):
         raise TypeError(f"{name} must be an array that can be written in place, not {type(out).__name__}")
+    if is_bfloat16(out):
+        raise TypeError(f"{name} is bfloat16, which is read but never written; make it float32")
     array = as_array(out, name, device=True)
     if array.shape != tuple(shape):
         raise ValueError(f"{name} has shape {array.shape}, but the result has shape {tuple(shape)}")

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import as_array
+from hmlp.gate.bfloat16 import is_bfloat16, widened
 from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
@@ -114,7 +115,9 @@ class Mirror:
         if _is_users_function(source):
             return self._function(value, source)
         if cls in (np.ndarray, np.memmap, np.matrix):
-            return self.array(value)
+            return self.array(widened(value) if is_bfloat16(value) else value)
+        if issubclass(cls, np.generic) and is_bfloat16(value):
+            return np.float32(value)
         if hasattr(cls, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
             is_plain = isinstance(getattr(value, "dtype", None), np.dtype)  # A PyTorch tensor has dtypes of its own.
             return self.array(value if is_plain else as_array(value, "an array that an op captured", device=True))

@@ -71,7 +71,7 @@ class _Sets(list[np.ndarray]):
     """A checked list of 2-D arrays. There may be thousands, so only one array of each form goes through the gate."""
 
     def __init__(self, given: list[Any], name: str) -> None:
-        is_plain = set(map(type, given)) == {np.ndarray}
+        is_plain = set(map(type, given)) == {np.ndarray} and all(x.dtype.kind != "V" for x in given)  # As bfloat16 is.
         super().__init__(given if is_plain else [as_points(x, f"{name}[{n}]") for n, x in enumerate(given)])
         # Each dtype, with a point's shape and strides, and the last member that has them.
         self.forms = {(x.dtype, x.shape[1:], x.strides[1:]): n for n, x in enumerate(self)}

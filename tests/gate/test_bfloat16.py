@@ -35,6 +35,10 @@ CALLS = {
     "Neighbors": lambda x: hmlp.Neighbors(x).knn(x, 2)[0],
     "kernel_sum": lambda x: hmlp.kernel_sum(x, x, x),
     "pairwise": lambda x: hmlp.pairwise(lambda a, b: a @ b, x, x, "max"),
+    "a captured array": lambda x: hmlp.pairwise(lambda a, b, i, j: a @ b * x[i, j] + x[j] @ a, SINGLES),
+    "a captured number": lambda x: (lambda s: hmlp.gkmm("N", "N", SINGLES, SINGLES, opkernel=lambda v: v * s))(x[0, 1]),
+    "a ragged batch": lambda x: hmlp.cdist([x[:2], x], x)[0],
+    "Dask": lambda x: pytest.importorskip("hmlp.distributed").cdist(x).compute(),
 }
 
 
@@ -54,10 +58,15 @@ def test_a_broadcast_axis_takes_no_memory():
 
 
 def test_it_is_not_written():
-    with pytest.raises((TypeError, ValueError), match="out"):
+    with pytest.raises(TypeError, match="out is bfloat16"):
         hmlp.cdist(SINGLES, out=ml_dtypes(SINGLES))
 
 
 def test_a_gradient_is_not_dropped():
     with pytest.raises(TypeError, match="grad"):
         hmlp.cdist(torch(SINGLES).requires_grad_())
+
+
+def test_a_lazy_array():
+    lazy = pytest.importorskip("dask.array").from_array(ml_dtypes(SINGLES), chunks=4)
+    assert_array_equal(hmlp.distributed.cdist(lazy).compute(), hmlp.cdist(SINGLES), strict=True)
