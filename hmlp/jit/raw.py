@@ -89,9 +89,8 @@ def _mover(size: int) -> Any:
 move1, move2, move4, move8, move16, move32 = map(_mover, (1, 2, 4, 8, 16, 32))
 
 
-def _transposer(element: Any, side: int) -> Callable[..., None]:
-    """Transposes a square whose lines are 32 bytes. Line n is read at `lines[n] + offset`."""
-    half = side // 2
+def _transposer(element: Any, side: int, length: int) -> Callable[..., None]:
+    """Transposes a square. Line n is read at `lines[n] + offset`, whole or in halves of 16 bytes and `length` items."""
 
     @intrinsic
     def transpose(typer: Any, target: Any, pitch: Any, lines: Any, offset: Any) -> Any:
@@ -103,11 +102,11 @@ def _transposer(element: Any, side: int) -> Callable[..., None]:
 
             def load(line: int, part: int) -> Any:
                 address = builder.add(builder.add(builder.extract_value(lines, line), offset), _I64(16 * part))
-                return builder.load(_pointer(builder, address, ir.VectorType(element, half)), align=1)
+                return builder.load(_pointer(builder, address, ir.VectorType(element, length)), align=1)
 
-            for part in range(2):
-                for n, vector in enumerate(transposed([load(line, part) for line in range(side)], half, shuffle)):
-                    address = builder.add(target, builder.mul(pitch, _I64(part * half + n)))
+            for part in range(side // length):
+                for n, vector in enumerate(transposed([load(line, part) for line in range(side)], length, shuffle)):
+                    address = builder.add(target, builder.mul(pitch, _I64(part * length + n)))
                     builder.store(vector, _pointer(builder, address, vector.type), align=1)
 
         return types.void(types.int64, types.int64, lines, types.int64), generate
@@ -115,4 +114,5 @@ def _transposer(element: Any, side: int) -> Callable[..., None]:
     return transpose
 
 
-transpose4, transpose8 = _transposer(ir.FloatType(), 8), _transposer(ir.DoubleType(), 4)
+transpose1, transpose2 = _transposer(_I8, 8, 8), _transposer(ir.IntType(16), 8, 8)
+transpose4, transpose8 = _transposer(ir.FloatType(), 8, 4), _transposer(ir.DoubleType(), 4, 2)
