@@ -16,6 +16,7 @@ import numpy as np
 
 from hmlp.gate.arrays import Array, native
 from hmlp.gate.outputs import allocate
+from hmlp.gkmx.chains.code import Shifting
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Op
@@ -23,7 +24,7 @@ from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.products.evaluate import Recipe
 from hmlp.run import run, unaliased
-from hmlp.semirings.common import Types
+from hmlp.semirings.common import Function, Types
 
 # Shifting takes (m + n) k exponentials in place of m n k, and about as long to set up as this many terms.
 _SHIFT_WIDTH = 4
@@ -69,35 +70,63 @@ def by_shifting(exact: Problem) -> None:
     _redo_marked(exact)
 
 
+def _formulas(dtype: np.dtype, depth: int) -> tuple[Function, Function]:
+    """factor(x, shift), and unshift(sum of the factors' products, both shifts), which gives NaN if it is in doubt."""
+    kind, info = dtype.type, np.finfo(dtype)
+    # Factors are scaled to lie between `floor` and `scale`: products are normal, and 2**32 of them add up.
+    floor, scale = 2.0 ** (info.minexp // 2), 2.0 ** ((info.maxexp - 32) // 2 - 1)
+    # Raising a factor to `floor` adds at most floor * scale to a term: rounding error beside this sum.
+    least_sum = 2 * depth * floor * scale / float(info.eps)
+    lowest, unscale = math.log(floor / scale), scale**-2
+
+    def factor(x: Any, shift: Any) -> Any:
+        return np.where(x == -np.inf, kind(0), np.exp(np.maximum(x - shift, lowest)) * scale)
+
+    def unshift(v: Any, shifts: Any) -> Any:
+        value = np.log(v * unscale) + shifts
+        # No finite element gives a factor of 0, so a sum of 0 has only terms of -inf.
+        return value if v >= least_sum else kind(-np.inf) if v == 0 else kind(np.nan)
+
+    return factor, unshift
+
+
 def _shifted(exact: Problem) -> Problem:
     """The problem as an ordinary product, which stores NaN where it cannot vouch for an entry."""
     (a,), (b,) = exact.a.arrays, exact.b.arrays
     lane: np.dtype = exact.algebra.fold.step.graph.dtypes[0]
-    kind, info = lane.type, np.finfo(lane)
-    # Factors are scaled to lie between `floor` and `scale`: products are normal, and 2**32 of them add up.
-    floor, scale = 2.0 ** (info.minexp // 2), 2.0 ** ((info.maxexp - 32) // 2 - 1)
-    # Raising a factor to `floor` adds at most floor * scale to a term: rounding error beside this sum.
-    least_sum = 2 * a.shape[-1] * floor * scale / float(info.eps)
-    lowest, unscale = math.log(floor / scale), scale**-2
+    kind, (factor, unshift) = lane.type, _formulas(lane, a.shape[-1])
 
     def factors(array: Array) -> tuple[Op, Array]:
         shift = _row_maxima(array).astype(lane).reshape(-1, array.shape[-2])
-
-        def factor(x: Any, i: int, p: int, batch: int) -> Any:
-            x = kind(x)
-            return kind(0) if x == -np.inf else np.exp(np.maximum(x - shift[batch, i], lowest)) * scale
-
-        return prepare_op(factor, (native(array.dtype),)), shift
+        return prepare_op(lambda x, i, p, batch: factor(kind(x), shift[batch, i]), (native(array.dtype),)), shift
 
     (factor_a, r), (factor_b, s) = factors(a), factors(b)
 
     def finish(v: Any, i: int, j: int, batch: int) -> Any:
-        value = np.log(v * unscale) + (r[batch, i] + s[batch, j])
-        # No finite element gives a factor of 0, so a sum of 0 has only terms of -inf.
-        return value if v >= least_sum else kind(-np.inf) if v == 0 else kind(np.nan)
+        return unshift(v, r[batch, i] + s[batch, j])
 
     algebra = gkmm_algebra(lane, lane, opkernel=finish, dtype=exact.algebra.dtypes[0])
     return Problem(algebra, Operand((a,), factor_a), Operand((b,), factor_b), exact.sink)
+
+
+def shifting(dtype: np.dtype, states: int) -> Shifting:
+    """The same method for the products of a chain."""
+    factor, unshift = _formulas(dtype, states)
+    return Shifting(
+        gkmm_algebra(dtype, dtype),
+        prepare_op(lambda x: factor(x[0], x[1]), (dtype,) * 2),
+        prepare_op(lambda x: unshift(x[0], x[1] + x[2]), (dtype,) * 3),
+    )
+
+
+def to_factors(slivers: np.ndarray) -> np.ndarray:
+    """Replaces the elements of a chain's packed matrix by their factors, and gives each column's shift."""
+    factor, _ = _formulas(slivers.dtype, slivers.shape[1])
+    shifts = slivers.max(axis=1)
+    with np.errstate(all="ignore"):
+        for sliver, shift in zip(slivers, shifts, strict=True):
+            sliver[...] = factor(sliver, shift)
+    return shifts
 
 
 def _redo_marked(exact: Problem) -> None:

@@ -28,6 +28,7 @@ _THIN_WIDTH = 8
 
 
 class Semiring(NamedTuple):
+    ops: tuple[np.ufunc, np.ufunc]  # The reduction and the term.
     recipe: Callable[[Types], Recipe]
     selects: bool = True  # Whether one term wins, so that there is an arg.
     ordered: bool = True  # Whether it needs real numbers.
@@ -42,18 +43,22 @@ def _plus_times(types: Types) -> Recipe:
 
 def _selecting(op1: Any, op2: Any) -> Semiring:
     quicker = (tropical.worth_scanning, partial(tropical.by_plain_add, op1)) if op2 is np.add else None
-    return Semiring(partial(tropical.recipe, op1, op2), quicker=quicker)
+    return Semiring((op1, op2), partial(tropical.recipe, op1, op2), quicker=quicker)
 
 
 SEMIRINGS = {
-    "plus_times": Semiring(_plus_times, selects=False, ordered=False),
+    "plus_times": Semiring((np.add, np.multiply), _plus_times, selects=False, ordered=False),
     "min_plus": _selecting(np.minimum, np.add),
     "max_plus": _selecting(np.maximum, np.add),
     "max_times": _selecting(np.maximum, np.multiply),
     "min_max": _selecting(np.minimum, np.maximum),
     "max_min": _selecting(np.maximum, np.minimum),
-    "or_and": Semiring(boolean.recipe, ordered=False, quicker=(boolean.worth_words, boolean.by_words)),
-    "log": Semiring(logspace.recipe, selects=False, quicker=(logspace.worth_shifting, logspace.by_shifting)),
+    "or_and": Semiring(
+        (np.logical_or, np.logical_and), boolean.recipe, ordered=False, quicker=(boolean.worth_words, boolean.by_words)
+    ),
+    "log": Semiring(
+        (np.logaddexp, np.add), logspace.recipe, selects=False, quicker=(logspace.worth_shifting, logspace.by_shifting)
+    ),
 }
 
 
@@ -97,13 +102,7 @@ def matmul(
     >>> lengths[0], via[0]
     (array([0., 1., 3.]), array([0, 0, 1]))
     """
-    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
-        raise ValueError(
-            f"semiring must be one of {', '.join(SEMIRINGS)}, not {semiring!r}; gkmm takes your own functions"
-        )
-    if return_arg and not SEMIRINGS[semiring].selects:
-        choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
-        raise ValueError(f"return_arg needs a semiring in which one term wins ({choices}), not {semiring!r}")
+    check_semiring(semiring, "return_arg" if return_arg else None)
     if type(A) is type(B) is np.ndarray and A.ndim == B.ndim == 2 and out is None and not return_arg:
         (m, k), (depth, n) = A.shape, B.shape
         if k == depth and m * n * (k + 1) <= _TINY_TERMS:
@@ -113,6 +112,24 @@ def matmul(
     if is_list_batch(A, B, out):
         return evaluate_list(products, recipe_for, method)
     return evaluate(products[0], recipe_for(products[0]), method)
+
+
+def check_semiring(semiring: Any, winner_option: str | None) -> None:
+    """`winner_option` names the argument, if there is one, that asks which term wins."""
+    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
+        raise ValueError(
+            f"semiring must be one of {', '.join(SEMIRINGS)}, not {semiring!r}; gkmm takes your own functions"
+        )
+    if winner_option and not SEMIRINGS[semiring].selects:
+        choices = ", ".join(name for name, other in SEMIRINGS.items() if other.selects)
+        raise ValueError(f"{winner_option} needs a semiring in which one term wins ({choices}), not {semiring!r}")
+
+
+def check_real(semiring: str, **dtypes: np.dtype) -> None:
+    """Refuses complex arguments, given by their names, where the semiring needs an order."""
+    for name, dtype in dtypes.items():
+        if dtype.kind == "c" and SEMIRINGS[semiring].ordered:
+            raise TypeError(f"{name} is complex, but the semiring {semiring!r} needs real numbers")
 
 
 def _method(semiring: str, products: list[Product]) -> Method | None:
@@ -159,7 +176,5 @@ def _recipe_for(semiring: str, return_arg: bool, depth: int, is_long: bool, prod
 
 @cache
 def _recipe(semiring: str, types: Types) -> Recipe:
-    for name, operand in (("A", types.a), ("B", types.b)):
-        if operand.kind == "c" and SEMIRINGS[semiring].ordered:
-            raise TypeError(f"{name} is complex, but the semiring {semiring!r} needs real numbers")
+    check_real(semiring, A=types.a, B=types.b)
     return SEMIRINGS[semiring].recipe(types._replace(a=native(types.a), b=native(types.b)))

@@ -1,33 +1,26 @@
-"""All-pairs shortest paths, by Floyd-Warshall's method with blocks of vertices for pivots."""
+"""All-pairs shortest paths: the closure over min_plus, with its negative cycles and its routes."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from functools import cache
 from operator import add
 from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import as_array, is_sparse
+from hmlp.gate.arrays import is_sparse
 from hmlp.gate.outputs import allocate, check_room
 from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.errors import warn
 from hmlp.ops.graph import Algebra
-from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Store
-from hmlp.run import run
+from hmlp.semirings.edges import as_graph, check_weights, stored_edges
+from hmlp.semirings.elimination import ImprovingCycle, close
 from hmlp.semirings.routes import predecessors
 
-# Pivots at a time: first as many as one pass of the engine takes, then, within such a block, few enough
-# that closing them by repeated squaring, which does log(size) times the work, costs little.
-BLOCKS = (256, 64)
+_BAND = 256  # Rows that are compared with their columns at a time.
 _HINT = "scipy.sparse.csgraph.dijkstra gives the distances from chosen sources only"
-
-
-class _NegativeDiagonal(Exception):
-    """The computed length of some cycle is below zero."""
 
 
 def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool = False) -> Any:
@@ -59,6 +52,10 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     ValueError
         If `W` is not square, or holds NaN or -inf.
 
+    See Also
+    --------
+    closure : The same method for widest paths, minimax paths and reachability.
+
     Examples
     --------
     >>> import numpy as np
@@ -68,10 +65,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     >>> distances[0], predecessors[0]
     (array([0., 1., 3.]), array([-9999,     0,     1], dtype=int32))
     """
-    if not is_sparse(W):
-        W = as_array(W, "W")
-    if W.ndim != 2 or W.shape[0] != W.shape[1]:
-        raise ValueError(f"W must be a square matrix of edge weights, but has shape {W.shape}")
+    W = as_graph(W)
     if W.dtype.kind == "c":
         raise TypeError("W is complex, but edge weights must be real")
     narrow = W.dtype.kind == "f" and W.dtype.itemsize <= 4
@@ -88,10 +82,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
         )
     edges = distances.copy() if return_predecessors else None
     with tracking((2 if return_predecessors else 1) * len(distances) ** 3):
-        try:
-            _find_distances(distances, rounds_up=False)
-        except _NegativeDiagonal:
-            _find_distances_or_cycle(W, directed, distances)
+        find_distances(distances, lambda wide: _read_edges(W, directed, wide))
         routes = None if edges is None else predecessors(distances, edges)
     if W.dtype.type is np.float16:
         distances = distances.astype(np.float16)
@@ -103,67 +94,51 @@ def _looks_zero_filled(W: Any) -> bool:
     if is_sparse(W) or W.dtype.kind == "b" or W.max(initial=0) == np.inf:
         return False
     is_zero = W == 0  # Counting in W itself would crash NumPy where its strides are gigabytes.
-    return bool(is_zero.sum() > is_zero.trace())
-
-
-def _stored_edges(W: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The flat positions of a sparse matrix's edges, and their weights with duplicates added up in float64."""
-    stored = W.tocoo()
-    weights = as_array(stored.data, "W")
-    positions = np.ravel_multi_index((stored.row, stored.col), W.shape)
-    is_padded = W.format == "dia" or (W.format == "bsr" and W.blocksize != (1, 1))
-    if is_padded or weights.dtype.kind == "b":
-        positions, weights = positions[weights != 0], weights[weights != 0]
-    positions, edge = np.unique(positions, return_inverse=True)
-    if weights.dtype.kind == "b":
-        return positions, np.ones(len(positions))
-    if weights.dtype.kind == "f" or weights.itemsize < 8:
-        return positions, np.bincount(edge, weights)
-    high, low = np.divmod(weights, 2**32)  # Each half of a 64-bit integer adds up exactly.
-    return positions, np.bincount(edge, high) * 2.0**32 + np.bincount(edge, low)
+    return bool(np.count_nonzero(is_zero) > is_zero.trace())
 
 
 def _read_edges(W: Any, directed: bool, edges: np.ndarray) -> None:
     """Fills `edges` with the weights, and with infinity where there is no edge."""
     if is_sparse(W):
+        positions, weights = stored_edges(W, keeps_integers=False)
         edges.fill(np.inf)
-        np.put(edges, *_stored_edges(W))
+        np.put(edges, positions, np.where(weights, 1, np.inf) if W.dtype.kind == "b" else weights)
     elif W.dtype.kind == "b":
         edges.fill(np.inf)
         np.copyto(edges, 1, where=W)
     else:
         edges[...] = W
-    least = edges.min(axis=1, initial=np.inf)
-    for row in np.flatnonzero(~(least > -np.inf))[:1]:
-        found = "NaN" if np.isnan(least[row]) else "-inf"
-        raise ValueError(f"W has {found} in row {row}; a weight must be finite, or inf for a missing edge")
+    check_weights(edges, np.inf, are_added=True)
     if not directed:
-        for top in range(0, len(edges), BLOCKS[0]):
-            rows = slice(top, top + BLOCKS[0])
+        for top in range(0, len(edges), _BAND):
+            rows = slice(top, top + _BAND)
             edges[rows] = np.minimum(edges[rows], edges[:, rows].T)
 
 
-def _find_distances(D: np.ndarray, rounds_up: bool) -> None:
-    """Replaces the lengths of edges by those of shortest paths."""
-    np.fill_diagonal(D, np.minimum(D.diagonal(), 0))
-    _close(D, BLOCKS, _min_plus(D.dtype, rounds_up))
-    np.fill_diagonal(D, 0)  # Rounding on a cycle of weight zero may have left a little less.
+def find_distances(D: np.ndarray, read_again: Callable[[np.ndarray], None] | None) -> None:
+    """Replaces the lengths of edges by those of shortest paths.
 
-
-def _find_distances_or_cycle(W: Any, directed: bool, distances: np.ndarray) -> None:
-    """Starts again, since the cycle that seemed negative may owe that to rounding.
-
-    This time every sum is rounded up. No computed length is then below the exact one, so a negative cycle is real.
+    A cycle that seems negative may owe that to rounding. The work then starts again, from the edges that
+    `read_again` writes into a float64 array, and every sum is rounded up. No computed length is then below the exact
+    one, so a negative cycle is real. `read_again` is None where sums are exact.
     """
-    wide = distances if distances.dtype == np.float64 else allocate(W.shape, np.float64, hint=_HINT)
-    _read_edges(W, directed, wide)
     try:
-        _find_distances(wide, rounds_up=True)
-    except _NegativeDiagonal:
-        from scipy.sparse.csgraph import NegativeCycleError
+        return close(D, np.minimum, _min_plus(D.dtype, rounds_up=False), 0)
+    except ImprovingCycle:
+        if read_again is None:
+            raise negative_cycle() from None
+    read_again(wide := D if D.dtype == np.float64 else allocate(D.shape, np.float64, hint=_HINT))
+    try:
+        close(wide, np.minimum, _min_plus(wide.dtype, rounds_up=True), 0)
+    except ImprovingCycle:
+        raise negative_cycle() from None
+    D[...] = wide
 
-        raise NegativeCycleError("W has a cycle of negative weight, so some paths have no least length") from None
-    distances[...] = wide
+
+def negative_cycle() -> Exception:
+    from scipy.sparse.csgraph import NegativeCycleError
+
+    return NegativeCycleError("W has a cycle of negative weight, so some paths have no least length")
 
 
 def _add_rounding_up(a: Any, b: Any) -> Any:
@@ -177,36 +152,3 @@ def _add_rounding_up(a: Any, b: Any) -> Any:
 @cache
 def _min_plus(dtype: np.dtype, rounds_up: bool) -> Algebra:
     return gkmm_algebra(dtype, dtype, op1=min, op2=_add_rounding_up if rounds_up else add, start_dtypes=(dtype,))
-
-
-def _relax(D: np.ndarray, first: np.ndarray, second: np.ndarray, min_plus: Algebra) -> None:
-    """D = min(D, first ⊗ second)."""
-    run(Problem(min_plus, Operand((first,)), Operand((second.T,)), Store((D,)), (D,)))
-
-
-def _close(D: np.ndarray, blocks: tuple[int, ...], min_plus: Algebra) -> None:
-    """Shortens D until no detour does. No diagonal element is above 0."""
-    n = len(D)
-    if not blocks:
-        return _close_by_squaring(D, min_plus)
-    if n <= blocks[0]:
-        return _close(D, blocks[1:], min_plus)
-    count = math.ceil(n / blocks[0])
-    for block in range(count):
-        low, high = block * n // count, (block + 1) * n // count
-        pivots = slice(low, high)
-        # Paths between the pivots; then from them to everywhere; then from everywhere else through them.
-        _close(D[pivots, pivots], blocks[1:], min_plus)
-        for rows in (D[pivots], D[:low], D[high:]):
-            _relax(rows, rows[:, pivots], D[pivots], min_plus)
-
-
-def _close_by_squaring(D: np.ndarray, min_plus: Algebra) -> None:
-    # A negative cycle shows on the diagonal of the block that holds its highest vertex.
-    for _ in range(len(D).bit_length()):
-        before = D.copy()
-        _relax(D, before, before, min_plus)
-        if D.diagonal().min() < 0:
-            raise _NegativeDiagonal
-        if np.array_equal(D, before):
-            return

@@ -31,14 +31,14 @@ def recipe(op1: Function, op2: Function, types: Types) -> Recipe:
     lane: np.dtype = np.dtype(np.float32) if result == np.float16 else result
     if dtype is None:
         dtype = result if index is None else (result, np.dtype(np.int64))
-    identity = _identity(op1, lane)
+    start = identity(op1, lane)
     beats = operator.lt if op1 is np.minimum else operator.gt
     value = _conversion(op1, op2, lane, dtype if index is None else dtype[0])
 
     def algebra(term: Function, beats: Function = beats) -> Algebra:
         ops: dict[str, Any] = {"op1": op1, "op2": term, "opkernel": value}
         if index is not None:
-            ops = winner_ops(beats, term, identity, index, value)
+            ops = winner_ops(beats, term, start, index, value)
         return gkmm_algebra(lane, lane, dtype=dtype, **ops)
 
     prepare_a, prepare_b = (
@@ -48,18 +48,19 @@ def recipe(op1: Function, op2: Function, types: Types) -> Recipe:
     if lane.kind == "f" and index is None:
         return Recipe(*with_shortcut(algebra(op2)), prepare_a, prepare_b)
     if lane.kind == "f":
-        term, hazard = cheap_terms(op1.__name__, op2.__name__, lane)
+        cheap, hazard = cheap_terms(op1.__name__, op2.__name__, lane)
         exact = algebra(op2, lambda t, v: beats(t, v) | ((t != t) & (v == v)))
-        return Recipe(exact, Shortcut(algebra(term).fold.step, hazard), prepare_a, prepare_b)
-    if lane.kind == "b" or op2 is not np.add:
+        return Recipe(exact, Shortcut(algebra(cheap).fold.step, hazard), prepare_a, prepare_b)
+    if not _has_infinity(op1, op2, lane):
         return Recipe(algebra(op2), None, prepare_a, prepare_b)
     # Two numbers inside half the range are both finite, and their sum cannot overflow.
     low, high = (lane.type(limit // 2) for limit in (np.iinfo(lane).min, np.iinfo(lane).max))
-    hazard = prepare_op(lambda x: (x < low) | (x > high) | (x == identity), (lane,))
-    return Recipe(algebra(_saturating_add(identity)), Shortcut(algebra(op2).fold.step, hazard), prepare_a, prepare_b)
+    hazard = prepare_op(lambda x: (x < low) | (x > high) | (x == start), (lane,))
+    return Recipe(algebra(_saturating_add(start)), Shortcut(algebra(op2).fold.step, hazard), prepare_a, prepare_b)
 
 
-def _identity(op1: Function, dtype: np.dtype) -> Any:
+def identity(op1: Function, dtype: np.dtype) -> Any:
+    """Of numpy.minimum or numpy.maximum."""
     least = op1 is np.minimum
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if least else np.iinfo(dtype).min)
@@ -69,14 +70,31 @@ def _identity(op1: Function, dtype: np.dtype) -> Any:
 def _conversion(op1: Function, op2: Function, source: np.dtype, target: np.dtype) -> Function:
     """Casts an operand or a result. Integers that are added keep their infinity, and saturate."""
     kind = target.type
-    if source == target or source.kind not in "iu" or op2 is not np.add:
+    if source == target or not _has_infinity(op1, op2, source):
         return lambda x: kind(x)
-    infinity, converted = _identity(op1, source), _identity(op1, target)
+    infinity, converted = identity(op1, source), identity(op1, target)
     if np.can_cast(source, target) or target.kind not in "iu":
         return lambda x: converted if x == infinity else kind(x)
     held, wanted = np.iinfo(source), np.iinfo(target)
     low, high = source.type(max(held.min, wanted.min)), source.type(min(held.max, wanted.max))
     return lambda x: converted if x == infinity else kind(min(max(x, low), high))
+
+
+def _has_infinity(op1: Function, op2: Function, dtype: np.dtype) -> bool:
+    """Whether these are integers of which one stands for infinity."""
+    return dtype.kind in "iu" and op2 is np.add and op1 in (np.minimum, np.maximum)
+
+
+def term(op1: Function, op2: Function, dtype: np.dtype) -> Function:
+    """The term of any semiring, on two numbers of that dtype."""
+    return _saturating_add(identity(op1, dtype)) if _has_infinity(op1, op2, dtype) else op2
+
+
+def convert(op1: Function, op2: Function, source: np.ndarray, target: np.ndarray) -> None:
+    """Copies an operand of any semiring into an array whose dtype holds its elements."""
+    target[...] = source
+    if _has_infinity(op1, op2, source.dtype) and native(source.dtype) != target.dtype:
+        target[source == identity(op1, source.dtype)] = identity(op1, target.dtype)
 
 
 def _saturating_add(infinity: Any) -> Function:
@@ -117,7 +135,7 @@ def _bounded(
     Finite sums are then below 2q, sums with an infinity are above it, and none overflows. A fold that
     starts from 2q keeps that value exactly where the true result is infinite. All is negated for maxima.
     """
-    kind, infinity, least = lane.type, _identity(op1, lane), op1 is np.minimum
+    kind, infinity, least = lane.type, identity(op1, lane), op1 is np.minimum
     q = 1 << (8 * lane.itemsize - 4)
     low, high = kind(max(1 - q, np.iinfo(lane).min)), kind(q - 1)
     start, stand_in = (kind(multiple * q if least else -multiple * q) for multiple in (2, 3))

@@ -13,11 +13,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import NegativeCycleError, floyd_warshall
 
 from hmlp import shortest_paths
-from hmlp.semirings import paths
+from hmlp.semirings import elimination
 
 pytestmark = pytest.mark.filterwarnings("ignore:W has zeros")
 inf = np.inf
-tiny_blocks = mock.patch.object(paths, "BLOCKS", (7, 3))
+tiny_blocks = mock.patch.object(elimination, "BLOCKS", (7, 3))
 many = settings(max_examples=100, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
 
