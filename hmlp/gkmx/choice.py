@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hmlp.gkmx import blocks, profile, table
+from hmlp.gkmx import blocks, dots, profile, table
 from hmlp.gkmx.blocks import Tile
 from hmlp.gkmx.settings import Blocking
 from hmlp.jit.cpu import Cpu
@@ -24,6 +24,7 @@ from hmlp.problem.problem import Operand, Problem, Shape
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
 SHAPED_WORK = 1 << 22  # Pays for compiling a kernel that fits a thin problem.
+_FEW_ROWS = 6
 
 
 class Costs(NamedTuple):
@@ -50,6 +51,16 @@ class _Side(NamedTuple):
     @property
     def dtype(self) -> np.dtype:
         return bundle(self.prepare.dtypes)
+
+    @property
+    def sources(self) -> tuple[np.dtype, ...]:
+        return tuple(array.dtype for array in self.operand.arrays)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its elements are used as they are stored."""
+        first, *others = self.sources
+        return not others and first.kind != "c" and self.prepare == identity("x", (first,)).graph
 
 
 class Workload(NamedTuple):
@@ -86,16 +97,25 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
     # A reduction's rounding depends on its tile, so only stores are tuned: a profile changes no result.
     is_tunable = chosen is None and ending.epilogue.streams_out and min(shape[1:]) >= profile.LEAST_EXTENT
     requested = (profile.load().get(profile.kind(usual_step)) if is_tunable else chosen) or Blocking()
+    is_on_words, row_offset = dots.is_on_words(step), 0
+    if is_on_words:
+        has_few_rows, requested = is_large and row.width <= _FEW_ROWS, dots.bounded(chosen or Blocking())
+        stages = dots.stages(cpu.target, step, lane.prepare, row.prepare, ending.lanes_along_j, has_few_rows)
+        step, usual_step, row_offset = stages.step, stages.step, stages.row_offset
+        lane, row = lane._replace(prepare=stages.lane_prepare), row._replace(prepare=stages.row_prepare)
     if problem.descent:
         requested = Blocking(nr=requested.nr or problem.descent.lanes)
     tile = _tile(cpu, usual_step, ending, lane, row, requested, is_large)
-    hazard = shortcut.hazard.graph if shortcut else None
-    converters = _converter(lane, hazard, tile.lanes), _converter(row, hazard, tile.rows)
     access, reading = table.PACK, "slivers"
     if lane.operand.packed is not None:
         access = table.PREPACKED
-    elif converters[0] is None and work.problems == 1 and not lane.operand.picks:
-        access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
+    elif work.problems == 1 and not lane.operand.picks:
+        if is_large and row.width <= tile.rows and _can_transpose(lane, tile):
+            access, reading, shortcut = table.TRANSPOSED, "transposed", None  # No packer looks for hazards.
+        elif not (shortcut or is_on_words) and lane.is_plain:
+            access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
+    hazard, is_transposed = shortcut.hazard.graph if shortcut else None, reading == "transposed"
+    converters = None if is_transposed else _converter(lane, hazard, tile.lanes), _converter(row, hazard, tile.rows)
     is_read_once = is_large and reading == "slivers" and lane.width <= 2 * tile.lanes < row.width
     row_reading = _row_reading(row.operand) if is_read_once and not converters[1] and work.problems == 1 else "slivers"
 
@@ -119,6 +139,10 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         reading=reading,
         row_reading=row_reading,
         descent=problem.descent and problem.descent.code,
+        lane_sources=lane.sources if is_transposed else (),
+        lane_prepare=lane.prepare if is_transposed else None,
+        sums_passes=is_on_words,
+        row_offset=row_offset,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
     return Code(kernel, fast_kernel, converters, access, costs, requested)
@@ -156,7 +180,11 @@ def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, reques
     tile, unit = blocks.tile(cpu.isa, step, lane.dtype), blocks.vector_lanes(cpu.isa, step, lane.dtype)
     packed = lane.operand.packed
     if is_large:
-        if ending.epilogue.streams_out and packed is None and not (requested.mr or requested.nr):
+        if (
+            ending.epilogue.streams_out
+            and packed is None
+            and not (requested.mr or requested.nr or dots.is_on_words(step))
+        ):
             tile = blocks.widen(tile, unit, lane.width, row.width)
         tile = blocks.fit(tile, unit, lane.width, row.width)
     lanes = (requested.nr or tile.lanes) if packed is None else packed.shape[2]
@@ -164,11 +192,17 @@ def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, reques
 
 
 def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | None:
-    sources = tuple(array.dtype for array in side.operand.arrays)
-    is_plain = side.prepare == identity("x", sources[:1]).graph and len(sources) == 1 and sources[0].kind != "c"
-    if side.operand.packed is not None or (is_plain and hazard is None):
+    if side.operand.packed is not None or (side.is_plain and hazard is None):
         return None
-    return Converter(sources, None if is_plain else side.prepare, hazard, lanes)
+    return Converter(side.sources, None if side.is_plain else side.prepare, hazard, lanes)
+
+
+def _can_transpose(lane: _Side, tile: Tile) -> bool:
+    """Whether the kernel can take the lanes from their runs along k, and convert them in registers."""
+    first, *others = lane.operand.arrays
+    has_runs = first.strides[-1] == first.itemsize and first.dtype.isnative and first.dtype.kind != "c"
+    is_light = cost(lane.prepare) <= blocks.HEAVY and not any(array.strides[-1] for array in others)
+    return has_runs and is_light and tile.lanes in (4, 8, 16, 32, 64)
 
 
 def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool) -> tuple[int, str]:
@@ -178,8 +212,6 @@ def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool
         return table.IN_PLACE, "slivers"
     if across == size and is_large and rows <= 3 * tile.rows:  # Used so little that packing would double the work.
         return table.IN_PLACE, "runs"
-    if along == size >= 4 and is_large and rows <= tile.rows and tile.lanes in (4, 8, 16, 32, 64):
-        return table.TRANSPOSED, "transposed"
     return table.PACK, "slivers"
 
 

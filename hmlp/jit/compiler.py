@@ -32,9 +32,8 @@ def _machine(target: Target, is_near: bool) -> llvm.TargetMachine:
 
 
 def _optimized(function: Function, target: Target, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(
-        function.text(target.can_round), llvm.create_context()
-    )  # A context never frees its constants.
+    text = function.text(target.can_round, target.can_widen_half)
+    module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees its constants.
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised and unrolled as it should be.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from hmlp.jit.internals import compiling
 
@@ -23,6 +24,18 @@ class Target(NamedTuple):
         """SSE2 has no instruction for it, and would call the C library."""
         return self.cpu != "x86-64" and "-sse4.1" not in self.features
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def can_widen_half(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+    def has(self, feature: str) -> bool:
+        """Whether `features` names it. What `cpu` implies does not count."""
+        return f"+{feature}" in self.features.split(",")
+
 
 class Isa(NamedTuple):
     """A family of vector instructions."""
@@ -37,9 +50,9 @@ ISAS = {
     isa.name: isa
     for isa in (
         Isa("sse2", 16, 16, Target("x86_64-unknown-linux-gnu", "x86-64", "")),
-        Isa("avx2", 32, 16, Target("x86_64-unknown-linux-gnu", "haswell", "")),
-        Isa("avx512", 64, 32, Target("x86_64-unknown-linux-gnu", "skylake-avx512", "")),
-        Isa("neon", 16, 32, Target("aarch64-unknown-linux-gnu", "neoverse-n1", "")),
+        Isa("avx2", 32, 16, Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+f16c")),
+        Isa("avx512", 64, 32, Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512bw,+f16c")),
+        Isa("neon", 16, 32, Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod")),
     )
 }
 
@@ -62,15 +75,18 @@ def _cache_bytes(index: int, usual: int) -> int:
         return usual
 
 
+def _has_dot_product() -> bool:
+    """LLVM does not list this feature of Arm's, so NumPy is asked."""
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    return "ASIMDDP" in [*extensions.get("baseline", ()), *extensions.get("found", ())]
+
+
 @cache
 @compiling()
 def host() -> Cpu:
     features = llvm.get_host_cpu_features()
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
-    if features.get("avx512bw"):
-        name = "avx512"
-    elif features.get("avx2"):
-        name = "avx2"
-    else:
-        name = "neon" if target.triple.startswith(("aarch64", "arm64")) else "sse2"
+    if target.is_arm and _has_dot_product():
+        target = target._replace(features=",".join(filter(None, [target.features, "+dotprod"])))
+    name = "neon" if target.is_arm else "avx512" if target.has("avx512bw") else "avx2" if target.has("avx2") else "sse2"
     return Cpu(ISAS[name], target, _cache_bytes(0, 32 << 10), _cache_bytes(2, 256 << 10))

@@ -21,7 +21,7 @@ POINTER = np.dtype(object)
 
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     if dtype.kind == "f":
-        name = "float" if dtype.itemsize == 4 else "double"
+        name = {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     else:
         name = {"b": "i1", "O": "ptr"}.get(dtype.kind, f"i{8 * dtype.itemsize}")
     return name if lanes == 1 else f"<{lanes} x {name}>"
@@ -129,8 +129,10 @@ class Value:
         return self._convert("trunc" if target.itemsize < source.itemsize else "bitcast", target)
 
     def view(self, dtype: Any) -> Value:
-        """The same bits as another dtype of the same size."""
-        return self._convert("bitcast", np.dtype(dtype))
+        """The same bits as another dtype. If that has another size, the number of lanes changes."""
+        dtype = np.dtype(dtype)
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.code.emit(dtype, lanes, f"bitcast {self} to {type_name(dtype, lanes)}")
 
     def _convert(self, instruction: str, dtype: np.dtype) -> Value:
         return self.code.emit(dtype, self.lanes, f"{instruction} {self} to {type_name(dtype, self.lanes)}")
@@ -186,9 +188,9 @@ class Value:
     def store(self, value: Value) -> None:
         self.code.line(f"store {value.cast(U8) if value.dtype == BOOL else value}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Asks for this address's cache line. Never faults."""
-        self.code.call_void("llvm.prefetch.p0", self, *(self.code.constant(n, I32) for n in (0, 3, 1)))
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for this address's cache line, in the cache of that level. Never faults."""
+        self.code.call_void("llvm.prefetch.p0", self, *(self.code.constant(n, I32) for n in (0, 4 - level, 1)))
 
 
 class Variable:
@@ -252,6 +254,10 @@ class Function:
     def can_round(self) -> Value:
         """Whether the target has an instruction for `rint`. It is a constant by the time that code is chosen."""
         return self.emit(BOOL, 1, "load i1, ptr @can_round")
+
+    def can_widen_half(self) -> Value:
+        """The same for converting float16 to float32."""
+        return self.emit(BOOL, 1, "load i1, ptr @can_widen_half")
 
     def stack(self, type_text: str) -> Value:
         """A pointer to stack memory, reserved once however often the calling code runs."""
@@ -330,10 +336,11 @@ class Function:
             turns.append(self._body)
         self._body = outer + [line for lines in zip_longest(*turns) for line in lines if line]
 
-    def text(self, can_round: bool = False) -> str:
+    def text(self, can_round: bool = False, can_widen_half: bool = False) -> str:
         # Without the two widths, LLVM runs 512-bit vectors as pairs of 256-bit ones on Intel CPUs.
         # Without no-builtins, it turns loops into calls of memcpy.
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
-        facts = f"@can_round = private constant i1 {int(can_round)}"
-        return "\n".join([facts, *self.declarations.values(), head, *self._entry, *self._body, "ret void", "}"])
+        known = {"can_round": can_round, "can_widen_half": can_widen_half}
+        facts = [f"@{name} = private constant i1 {int(holds)}" for name, holds in known.items()]
+        return "\n".join([*facts, *self.declarations.values(), head, *self._entry, *self._body, "ret void", "}"])

@@ -8,7 +8,7 @@ from hmlp.jit.ir import BOOL, F64, I64, Value, Variable
 from hmlp.jit.records import Fields
 from hmlp.microkernels.frame import HIT_BYTES, Hit
 from hmlp.microkernels.lanes import Planes, plane_dtypes
-from hmlp.microkernels.lower import cost
+from hmlp.microkernels.lower import arithmetic_cost
 from hmlp.microkernels.memory import Members, copy_element, read, write
 from hmlp.microkernels.sweep import Epilogue, Microkernel, Sweep, named
 
@@ -180,7 +180,7 @@ class CollectHits(Epilogue):
     def needs(self, tile: Sequence[Sequence[Planes]], first: Value, is_final: Value) -> Value:
         """Most tiles have no hit, which one branch can tell if `opkernel` is cheap enough to do twice."""
         needed, kernel = Variable(super().needs(tile, first, is_final)), self.kernel
-        if cost(kernel.finish) <= _CHEAP_FINISH and kernel.step.dtypes == kernel.state:
+        if arithmetic_cost(kernel.finish) <= _CHEAP_FINISH and kernel.tile_dtypes == kernel.state:
             with self.code.when(is_final):
                 passed = self.code.constant(0, BOOL)
                 for n, state in enumerate(tile):

@@ -46,7 +46,7 @@ class Frame(Structure):
     lane_sliver: Address
     lane_step: int  # Its bytes from one p to the next; if it is read transposed, from one lane to the next.
     row_slivers: Address
-    row_view: Address
+    row_view: Address  # The lane operand's views end where this one begins.
     tiles: Address  # Where the sweep's accumulators wait between passes.
     tiles_gap: int  # Bytes from those to the next sliver's.
     more_slivers: int  # Whole slivers after this one that the sweep takes too.

@@ -10,7 +10,7 @@ import numpy as np
 from hmlp.jit.ir import BOOL, I64, U8, Function, Value, Variable
 from hmlp.microkernels.captured import Array, Callee, parameter
 from hmlp.microkernels.lanes import Planes, plane_dtypes
-from hmlp.microkernels.math import arithmetic, complexes, exponentials
+from hmlp.microkernels.math import arithmetic, complexes, dots, exponentials
 from hmlp.ops.graph import Graph, Node
 from hmlp.ops.loops import bodies
 
@@ -71,6 +71,10 @@ def _compute(node: Node, args: list[Planes]) -> Planes:
             return tuple(args[0][0].code.align(args[0][0], args[1][0]))
         case "exp" if node.attr == "bounded" and node.dtype.kind == "f":
             return (exponentials.bounded_exp(args[0][0]),)
+        case "dot":
+            return (dots.dot(node.attr, *(x for (x,) in args)),)
+        case "pair":
+            return (dots.pair(args[0][0], *node.attr),)
         case "real":
             return args[0][:1]
         case "imag":

@@ -58,7 +58,7 @@ def _from_half(half: Value) -> Value:
     magnitude = (bits & 0x7FFF) << 13
     finite = (magnitude.view(F32) * 2.0**112).view(I32)  # Moves the exponent's bias from 15 to 127.
     widened = (magnitude >= 0x7C00 << 13).select(magnitude | 0x7F800000, finite)
-    return (widened | (bits >> 15) << 31).view(F32)
+    return half.code.can_widen_half().select(half.view("f2").cast(F32), (widened | (bits >> 15) << 31).view(F32))
 
 
 def _to_half(single: Value) -> Value:
@@ -70,6 +70,13 @@ def _to_half(single: Value) -> Value:
     return ((magnitude > 0x7F800000).select(0x7E00, half) | (bits >> 16 & 0x8000)).cast("u2")
 
 
+def from_bits(bits: Value, dtype: np.dtype) -> Value:
+    """Real elements of a native dtype, which were loaded as unsigned integers, as `computed_as(dtype)`."""
+    if dtype == BOOL:
+        return bits.ne(0)
+    return _from_half(bits) if dtype.char == "e" else bits.view(dtype)
+
+
 def read(address: Value, dtype: np.dtype, lanes: int) -> Planes:
     """Adjacent elements of a NumPy array, as `computed_as(dtype)`."""
     planes = plane_dtypes(dtype.newbyteorder("="))
@@ -78,8 +85,7 @@ def read(address: Value, dtype: np.dtype, lanes: int) -> Planes:
         flat = address.load(plane, count)
     else:
         bits = address.load(f"u{plane.itemsize}", count)
-        bits = bits if dtype.isnative else bits.intrinsic("bswap")
-        flat = _from_half(bits) if dtype.char == "e" else bits.view(plane)
+        flat = from_bits(bits if dtype.isnative else bits.intrinsic("bswap"), plane)
     return tuple(flat.shuffle(range(part, count, 2)) for part in range(2)) if dtype.kind == "c" else (flat,)
 
 

@@ -72,6 +72,18 @@ class Microkernel(NamedTuple):
     # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines.
     row_reading: str
     descent: DescentCode | None
+    # Lanes that are read "transposed" pass the packer by, so the kernel makes their elements: from arrays of these
+    # dtypes, by this graph. Arrays after the first have one value for each line.
+    lane_sources: tuple[np.dtype, ...] = ()
+    lane_prepare: Graph | None = None
+    # For dot instructions: the step sums each pass from 0 in int32, and that sum is then added to v.
+    sums_passes: bool = False
+    row_offset: int = 0  # If not 0, each of those sums is too large by what a row of this word gives.
+
+    @property
+    def tile_dtypes(self) -> tuple[np.dtype, ...]:
+        """Of the members of v while they are in registers."""
+        return self.state if self.sums_passes else self.step.dtypes
 
     @property
     def is_foldless(self) -> bool:

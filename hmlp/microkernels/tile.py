@@ -15,16 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from hmlp.jit.ir import I64, Function, Value, Variable
-from hmlp.jit.records import Fields
-from hmlp.jit.transpose import joined, transposed
+from hmlp.jit.ir import I32, I64, Function, Value, Variable
+from hmlp.jit.transpose import joined
 from hmlp.microkernels import descent
-from hmlp.microkernels.frame import View
-from hmlp.microkernels.lanes import Planes, plane_dtypes, unbundled
+from hmlp.microkernels.lanes import Planes, unbundled
 from hmlp.microkernels.lower import Scope, cast
 from hmlp.microkernels.memory import Members, copy_element, load_members, read, store_members
+from hmlp.microkernels.readers import ConstantRow, RowReader, lane_reader
 from hmlp.microkernels.sweep import Microkernel, Sweep, named, operand_inputs
 
 Tile = Sequence[Sequence[Planes]]  # For each row, the members of v.
@@ -74,20 +71,36 @@ class _TileLoop:
         self.filled = Variable(code.constant(0, I64))  # Rows of the window that wait for the epilogue.
         self.waits = ~(self.is_first & self.is_last)  # Whether tiles pass through scratch.
         self.pace = _pace(sweep, self.waits)
+        self.excess = self._excess() if kernel.row_offset else 0
 
     def write_tile(self, offset: Value) -> None:
         sweep, kernel = self.sweep, self.kernel
         first, rows = sweep.first_row + offset, (sweep.rows - offset).intrinsic("smin", kernel.rows)
         waiting = self.tiles + offset * self.pitch
-        row_reader = _RowReader(sweep, self.row_slivers, offset, rows)
+        row_reader = RowReader(sweep, self.row_slivers, offset, rows)
         following = waiting + kernel.rows * sweep.pitch
         self._prefetch(first, following)
         ahead = None if self.pace is None else (following, self.pace)
-        tile = _fold(sweep, self.step, self._load(first, rows, waiting), self.lane_sliver, row_reader, ahead)
+        if kernel.sums_passes:
+            sums = _fold(sweep, self.step, self._zeros(kernel.rows), self.lane_sliver, row_reader, ahead)
+            tile = self._added(self._load(first, rows, waiting), sums)
+        else:
+            tile = _fold(sweep, self.step, self._load(first, rows, waiting), self.lane_sliver, row_reader, ahead)
         with self.code.when(self.epilogue.needs(tile, first, self.is_last & rows.eq(kernel.rows))):
             self._hand_on(tile, first, rows, waiting, is_sweeps_last=(offset + rows).eq(sweep.rows))
         if kernel.reading == "runs":
             self._stream(row_reader, waiting)
+
+    def _zeros(self, rows: int) -> Tile:
+        return [[(self.code.constant(0, I32, self.kernel.lanes),)]] * rows
+
+    def _excess(self) -> Value:
+        """What a row of `row_offset` gives with this sliver of lanes."""
+        constant = ConstantRow(self.code.constant(self.kernel.row_offset, I32))
+        return _fold(self.sweep, self.step, self._zeros(1), self.lane_sliver, constant)[0][0][0]
+
+    def _added(self, tile: Tile, sums: Tile) -> Tile:
+        return [[(v + (total - self.excess).cast(v.dtype),)] for ((v,),), ((total,),) in zip(tile, sums, strict=True)]
 
     def _prefetch(self, first: Value, following: Value) -> None:
         with self.code.when(self.waits if self.pace is None else self.waits & self.pace.eq(0)):
@@ -105,7 +118,7 @@ class _TileLoop:
                 _load_start(self.sweep, self.initial, first, rows)
         source = self.is_first.select(self.initial, waiting)
         pitch = self.is_first.select(self.sweep.pitch if kernel.start else 0, self.pitch)
-        return [load_members(source + pitch * n, kernel.step.dtypes, kernel.lanes) for n in range(kernel.rows)]
+        return [load_members(source + pitch * n, kernel.tile_dtypes, kernel.lanes) for n in range(kernel.rows)]
 
     def _hand_on(self, tile: Tile, first: Value, rows: Value, waiting: Value, is_sweeps_last: Value) -> None:
         """Leaves the tile for the next pass. On the last, puts it in the window, which goes on when it is full."""
@@ -123,7 +136,7 @@ class _TileLoop:
         with self.code.when(is_due):
             self.epilogue.consume(first - filled, filled + rows)
 
-    def _stream(self, row_reader: _RowReader, waiting: Value) -> None:
+    def _stream(self, row_reader: RowReader, waiting: Value) -> None:
         """A middle pass over the following slivers. Where passes are a few p deep, a call each would dominate."""
         sweep, kernel, gap = self.sweep, self.kernel, self.sweep.frame.tiles_gap
         with self.code.loop(1, sweep.frame.more_slivers + 1) as sliver:
@@ -139,11 +152,11 @@ def _fold(
     step: Scope,
     tile: Tile,
     lane_sliver: Value,
-    row_reader: _RowReader,
+    row_reader: RowReader | ConstantRow,
     ahead: tuple[Value, Value] | None = None,
 ) -> Tile:
     """Loop 1 of 6, over p: the micro-kernel. It prefetches from `ahead`: an address, and the bytes for each p."""
-    reader, registers = _LaneReader(sweep, lane_sliver), _Registers(sweep.kernel, tile)
+    reader, registers = lane_reader(sweep, lane_sliver), _Registers(sweep.kernel, tile)
     done = sweep.code.constant(0, I64)
     for count in sorted({reader.unroll, 1}, reverse=True):
         end = sweep.depth - sweep.depth % count
@@ -191,63 +204,6 @@ class _Registers:
 
 def _cut(value: Planes, piece: range) -> Planes:
     return tuple(plane.shuffle(piece) for plane in value)
-
-
-class _LaneReader:
-    """Reads the lane operand's vectors in the order of p."""
-
-    def __init__(self, sweep: Sweep, first: Value) -> None:
-        self.kernel = kernel = sweep.kernel
-        self.position, self.step, self.unroll = Variable(first), sweep.lane_step, kernel.unroll
-        if kernel.reading == "transposed":
-            last, self.unroll = sweep.lanes - 1, 16 // kernel.lane_dtype.itemsize
-            self.runs = [first + last.intrinsic("smin", lane) * self.step for lane in range(kernel.lanes)]
-
-    def read(self, p: Value, count: int) -> Iterator[Planes]:
-        dtype, lanes = self.kernel.lane_dtype, self.kernel.lanes
-        if self.kernel.reading == "transposed":
-            yield from ((vector,) for vector in self._from_runs(p * dtype.itemsize, dtype, count))
-            return
-        for _ in range(count):
-            address = self.position.get()
-            self.position.set(address + self.step)
-            yield load_members(address, [dtype], lanes)[0]
-
-    def _from_runs(self, offset: Value, dtype: np.dtype, count: int) -> list[Value]:
-        """Reads `count` elements, 1 or 16 bytes' worth, from each lane's run. Gives one vector for each p."""
-        if count > 1:
-            return transposed([(run + offset).load(dtype, count) for run in self.runs], count, Value.shuffle)
-        gathered = offset.code.buffer(len(self.runs) * dtype.itemsize)
-        for lane, run in enumerate(self.runs):
-            copy_element(gathered + lane * dtype.itemsize, run + offset, dtype.itemsize)
-        return [gathered.load(dtype, len(self.runs))]
-
-
-class _RowReader:
-    """Reads the row operand's elements for the tile of `rows` live rows that lies `offset` into the sweep."""
-
-    def __init__(self, sweep: Sweep, slivers: Value, offset: Value, rows: Value) -> None:
-        self.kernel = kernel = sweep.kernel
-        self.size, self.runs = kernel.row_dtype.itemsize, list[Value]()
-        self.sliver = slivers + offset * (sweep.depth * self.size)
-        if kernel.row_reading != "slivers":
-            view = Fields(View, sweep.frame.row_view)
-            lines = [sweep.first_row + offset + (rows - 1).intrinsic("smin", n) for n in range(kernel.rows)]
-            if kernel.row_reading == "picked":
-                lines = [(view.picks + line * I64.itemsize).load(I64) for line in lines]
-            self.runs = [view.address + (line * view.across + sweep.first_p * self.size) for line in lines]
-            # Two tiles on. Picked lines are taken to go on as these begin.
-            self.ahead = (lines[min(1, kernel.rows - 1)] - lines[0]) * view.across * (2 * kernel.rows)
-
-    def prefetch(self, p: Value) -> None:
-        for run in self.runs:
-            (run + (self.ahead + p * self.size)).prefetch()
-
-    def read(self, p: Value) -> Iterator[Planes]:
-        dtype, rows = self.kernel.row_dtype, self.kernel.rows
-        for n in range(rows):
-            packed = self.sliver + (p * (rows * self.size) + n * plane_dtypes(dtype)[0].itemsize)
-            yield load_members(self.runs[n] + p * self.size if self.runs else packed, [dtype], 1, rows)[0]
 
 
 def _load_start(sweep: Sweep, tile: Value, first: Value, rows: Value) -> None:

@@ -74,10 +74,16 @@ def _line(block: Any, n: int) -> int:
 
 
 @internal
+def _side(size: int) -> int:
+    """Of the squares in which elements of that size are transposed."""
+    return 4 if size == 8 else 8
+
+
+@internal
 def _transpose_sliver(target: int, block: Any, first: int, depth: int, lanes: int, size: int) -> None:
     """The sliver from line `first`. It is contiguous along its depth, which is a multiple of the square's side."""
     _, across, _, picks = block
-    side, pitch = 32 // size, lanes * size
+    side, pitch = _side(size), lanes * size
     # Backwards, so that what a partial square writes past its row is overwritten by the first square.
     for lane in range((lanes - 1) // side * side, -1, -side):
         n, to = first + lane, target + lane * size
@@ -85,12 +91,16 @@ def _transpose_sliver(target: int, block: Any, first: int, depth: int, lanes: in
         high = (_line(block, n + 4), _line(block, n + 5), _line(block, n + 6), _line(block, n + 7))
         # The same square of the next sliver. Picked lines are taken to lie as these do.
         ahead, gap = (_line(block, n + lanes), low[1] - low[0]) if picks else (low[0] + lanes * across, across)
-        for p in range(0, depth * size, 32):
+        for p in range(0, depth * size, side * size):
             if size == 4:
                 raw.transpose4(to, pitch, low + high, p)
-            else:
+            elif size == 8:
                 raw.transpose8(to, pitch, low, p)
-            if p & 32 == 0:
+            elif size == 2:
+                raw.transpose2(to, pitch, low + high, p)
+            else:
+                raw.transpose1(to, pitch, low + high, p)
+            if p & 63 == 0:
                 for line in range(min(side, lanes - lane)):
                     raw.prefetch(ahead + line * gap + p)
             to += side * pitch
@@ -103,7 +113,7 @@ def _pack(
     block, pitch = (source, across, width, picks), lanes * size
     whole = width // lanes if across == size and not picks else 0
     _copy_slivers(target, source, along, whole, depth, pitch)
-    squares = depth - depth % (32 // size) if along == size and (size == 4 or size == 8) and lanes > 1 else 0
+    squares = depth - depth % _side(size) if along == size and size <= 8 and lanes > 1 else 0
     for first in range(whole * lanes, width, lanes):
         to = target + first * depth * size
         if lanes == 1 and along == size and depth > 0:
@@ -112,6 +122,9 @@ def _pack(
         if squares:
             _transpose_sliver(to, block, first, squares, lanes, size)
         for p in range(squares, depth):
+            if p and not along:  # Each line repeats one element.
+                _move(to + p * pitch, to, pitch)
+                continue
             for lane in range(lanes):
                 _move(to + p * pitch + lane * size, _line(block, first + lane) + p * along, size)
 
