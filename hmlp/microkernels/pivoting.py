@@ -3,6 +3,7 @@
     for p, i, j in range(n):
         D[i, j] = step(v=D[i, j], a=D[i, p], b=D[p, j])
 
+Pivots come in groups. A group's own rows take them one by one; every other row can then take them all in one pass.
 The block passes through a copy whose rows are padded to whole vectors.
 """
 
@@ -15,11 +16,13 @@ import numpy as np
 
 from hmlp.jit.compiler import Compiled
 from hmlp.jit.cpu import Target, host
-from hmlp.jit.ir import I64, POINTER, Function
+from hmlp.jit.ir import I64, POINTER, Function, Value
 from hmlp.microkernels.captured import data_address, encode
+from hmlp.microkernels.lanes import Planes
 from hmlp.microkernels.lower import Scope
 from hmlp.ops.graph import Graph, Op
 
+_GROUP = 6  # Pivots for each load and store of a row. Their rows stay in L1, and their elements in registers.
 _CHUNK_BYTES = 128  # Of a row, in one turn of the loop over j.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 
@@ -41,10 +44,20 @@ def _compiled(step: Graph, target: Target) -> Compiled:
     code = Function("pivot", [POINTER, I64, I64, POINTER])
     (block, n, pitch, values), (dtype,) = code.arguments, step.dtypes
     lanes, scope = _CHUNK_BYTES // dtype.itemsize, Scope(code, step, values, code.buffer(8), None)
-    with code.loop(0, n) as p, code.loop(0, n) as i:
-        row, pivot_row = block + i * pitch, block + p * pitch
-        through = scope.given({"a": ((row + p * dtype.itemsize).load(dtype),)})
+
+    def relax(i: Value, pivots: list[Value]) -> None:
+        row = block + i * pitch
+        throughs = [scope.given({"a": ((row + p * dtype.itemsize).load(dtype),)}) for p in pivots]
         with code.loop(0, pitch, _CHUNK_BYTES) as at:
-            inputs = {"v0": ((row + at).load(dtype, lanes),), "b": ((pivot_row + at).load(dtype, lanes),)}
-            (row + at).store(through.given(inputs).results[0][0])
+            v: Planes = ((row + at).load(dtype, lanes),)
+            for p, through in zip(pivots, throughs, strict=True):
+                (v,) = through.given({"v0": v, "b": ((block + (p * pitch + at)).load(dtype, lanes),)}).results
+            (row + at).store(v[0])
+
+    with code.loop(0, n, _GROUP) as first:
+        end = n.intrinsic("smin", first + _GROUP)
+        with code.loop(first, end) as p, code.loop(first, end) as i:
+            relax(i, [p])
+        with code.loop(0, n) as i:
+            relax(i, [(end - 1).intrinsic("smin", first + offset) for offset in range(_GROUP)])
     return Compiled(code, target)

@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import NegativeCycleError
 from hmlp.semirings import closure, elimination, shortest_paths
 
 inf = math.inf
-tiny_blocks = mock.patch.object(elimination, "BLOCKS", (7, 3))
+tiny_blocks = mock.patch.object(elimination, "BLOCK", 8)
 seeds = st.integers(0, 2**32 - 1)
 # The reduction, the term, the value of no path and that of the empty one.
 SEMIRINGS = {

@@ -17,7 +17,7 @@ from hmlp.semirings import elimination
 
 pytestmark = pytest.mark.filterwarnings("ignore:W has zeros")
 inf = np.inf
-tiny_blocks = mock.patch.object(elimination, "BLOCKS", (7, 3))
+tiny_blocks = mock.patch.object(elimination, "BLOCK", 8)
 many = settings(max_examples=100, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
 
