@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from hmlp.gkmx import plan
+from hmlp.gkmx import dots, plan
 from hmlp.gkmx.job import Runner
 from hmlp.gkmx.report import Plan
 from hmlp.gkmx.settings import current
@@ -24,6 +24,7 @@ _runners: dict[Hashable, Runner] = {}  # Planning takes longer than a small prod
 
 def run(problems: Sequence[Problem]) -> None:
     """Problems that share their algebra, and differ only in their arrays, run side by side."""
+    problems = dots.in_words(problems)
     if len(problems) == 1:
         k_parts = plan.depth_parts(problems[0])
         return _run_split(problems[0], k_parts) if k_parts > 1 else _run_one(problems[0])
@@ -35,6 +36,7 @@ def run(problems: Sequence[Problem]) -> None:
 
 
 def explain(problem: Problem) -> Plan:
+    (problem,) = dots.in_words([problem])
     algebra, settings = problem.algebra, current()
     ops = [algebra.fold.step, algebra.finish, *([algebra.reduce.step] if algebra.reduce else [])]
     reason = next((value.reason for op in ops for value in op.values if isinstance(value, Native)), None)

@@ -24,6 +24,8 @@ call       x...                    runs the `Native` `Op.values[attr[0]]` on eac
 index                              an int64 that runs through range(attr[1]); attr[0] tells nested ones apart
 fold       index, element, start   `start` combined with the element at each value of the index, in order, by the
                                    ufunc `attr`. Only a fold may use a node that depends on an index
+dot        v, x, y                 v plus the products of the narrow integers in two int32. See `gkmx/dots.py`
+pair       x                       two bytes of an int32, as int16. Only the CPU's back end makes these two
 member     call                    result number `attr` of that call
 UFUNCS     x...                    the NumPy ufunc of that name. All arguments have one dtype, for
                                    which NumPy has a loop, and the node has that loop's result dtype
