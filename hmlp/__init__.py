@@ -13,7 +13,7 @@ from hmlp.pairs.metric import Metric
 from hmlp.products.primitives import add, gkmm, gkrm, mul, opC, opN, opT
 from hmlp.programs.function import Histogram, TopK, pairwise
 from hmlp.reference import gkmm_ref, gkrm_ref, pairwise_ref
-from hmlp.semirings import matmul, shortest_paths
+from hmlp.semirings import closure, matmul, scan, shortest_paths
 
 if _typing.TYPE_CHECKING:
     from hmlp.kernels.linear_operator import KernelOperator
@@ -28,6 +28,7 @@ __all__ = [
     "TopK",
     "add",
     "cdist",
+    "closure",
     "explain",
     "gkmm",
     "gkmm_ref",
@@ -47,6 +48,7 @@ __all__ = [
     "pairwise_ref",
     "pdist",
     "radius_neighbors",
+    "scan",
     "shortest_paths",
 ]
 
