@@ -1,6 +1,7 @@
 """`scan` against its recurrence, written with NumPy's broadcasting and Python's integers."""
 
 import itertools
+import re
 import signal
 import threading
 from unittest import mock
@@ -14,8 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import hmlp
 from hmlp.gkmx.chains import runner
-from hmlp.jit import cpu
-from hmlp.semirings import scan
+from hmlp.jit import compiler, cpu
+from hmlp.microkernels import link
+from hmlp.ops.algebra import prepare_op
+from hmlp.semirings import logspace, scan
 
 inf = np.inf
 seeds = st.integers(0, 2**32 - 1)
@@ -31,7 +34,7 @@ SEMIRINGS = {
     "log": (np.logaddexp, np.add, -inf),
 }
 SELECTING = [name for name in SEMIRINGS if name not in ("plus_times", "log")]
-TINY = hmlp.Blocking(mr=2, nr=4)
+TINY = hmlp.Blocking(mr=2, nr=3)
 
 
 @np.errstate(all="ignore")
@@ -128,6 +131,15 @@ def test_each_cpus_tiles(monkeypatch, isa, states):
     assert_allclose(scan(start, A, weights, "log"), [recurrence(start, A, x, "log") for x in weights], atol=1e-13)
 
 
+@pytest.mark.parametrize("isa", cpu.ISAS)
+def test_the_link_compiles_for_each_cpu_without_a_library_call(isa):
+    dtype = np.dtype("f4")
+    weigh, (_, factor, unshift) = prepare_op(lambda x: x[0] + x[1], (dtype, dtype)), logspace.shifting(dtype, 5)
+    routine = link.generate(link.LinkCode(dtype, 8, weigh.graph, None, factor.graph, unshift.graph))
+    calls = re.findall(r"^\t(?:callq|bl|blr)\t(.*)", compiler.assembly(routine, cpu.ISAS[isa].target), re.MULTILINE)
+    assert len(calls) == 1 and calls[0][0] in "*x"  # The exact micro-kernel, by its address.
+
+
 @pytest.mark.parametrize("dtype", ["?", "i1", "i8", "f4", "c8", "c16"])
 def test_plus_times_in_any_dtype(dtype):
     rng = np.random.default_rng(3)
@@ -210,13 +222,28 @@ def test_threads_neighbours_and_pauses_change_no_bit(monkeypatch, semiring):
     assert set(workers) == {1, 3} and len(workers) > 12
 
 
-def test_ctrl_c_ends_a_chain_that_would_take_minutes():
+@pytest.mark.parametrize("semiring", ["max_plus", "log"])
+@pytest.mark.parametrize("lengths", [[6], [2, 6, 0, 6, 1]])
+def test_threads_share_each_product_of_a_large_matrix(monkeypatch, semiring, lengths):
+    start, A, weights = (300 * x for x in model(9, 23, 5, 6))
+    weights[0, 3, 4] = np.nan
+    members, path = [each[:length] for each, length in zip(weights, lengths, strict=False)], semiring != "log"
+    with hmlp.options(threads=3, blocking=TINY):
+        whole = scan(start, A, members, semiring, return_path=path)
+        monkeypatch.setattr(runner, "PART_BYTES", 1)
+        monkeypatch.setattr(runner, "launch", launches := mock.Mock(wraps=runner.launch))
+        assert_equal(scan(start, A, members, semiring, return_path=path), whole)
+    assert [call.args[2] for call in launches.call_args_list].count(3) >= 5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_chain_that_would_take_minutes(threads):
     A, weights = np.zeros((4000, 4000), "i1"), np.zeros((500_000, 4000), "i1")
     before = scan(A[0], A, weights[:2])
     timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), hmlp.options(threads=threads):
             timer.start()
             scan(A[0], A, weights)
     finally:

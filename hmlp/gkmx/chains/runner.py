@@ -18,6 +18,7 @@ from hmlp.microkernels.captured import data_address
 
 BUDGET = 1 << 28  # Terms between returns to Python: some hundredths of a second.
 THREAD_TERMS = 1 << 20  # Pay for waking one more thread.
+PART_BYTES = 2 << 20  # Of the matrix. They pay for waking one more thread at every step.
 _GROUP_TILES = 4  # A large matrix is read from memory once for this many tiles of chains.
 _MEMBER = np.dtype(Member)
 
@@ -45,17 +46,16 @@ class Runner:
     """One batch of chains, of which at least one has a step and a state."""
 
     def __init__(self, code: ChainCode, matrix: Matrix, chains: Chains) -> None:
-        (steps, states), shape, size = chains.vectors.shape, code.shape, code.dtype.itemsize
-        self._code, self._steps, settings = code, steps, current()
-        worth = steps * (LINK_COST + states**2) // THREAD_TERMS
-        self._workers = 1 if worth < 2 or len(chains.lengths) == 1 else min(settings.threads, worth)
+        (self._steps, states), shape, size = chains.vectors.shape, code.shape, code.dtype.itemsize
         line_bytes = round_up(round_up(states, shape.lanes) * size, 64)
         starts = np.zeros((len(chains.starts), line_bytes // size), code.dtype)
         starts[:, :states] = chains.starts
         members = _members(chains, starts)
         rows = min(len(members), _GROUP_TILES * shape.rows, max(shape.rows, 8 * BUDGET // states**2))
-        edges = _group_edges(members["length"], rows, self._workers)
-        self._workers = min(self._workers, len(edges) - 1)
+        parts = _threads(matrix.slivers.nbytes // PART_BYTES) if len(members) == rows else 1
+        walkers = _threads(min(len(members), self._steps * (LINK_COST + states**2) // THREAD_TERMS))
+        self._code, self._walkers = code, 1 if parts > 1 else walkers
+        edges = _group_edges(members["length"], rows, self._walkers)
 
         self._walk = walk = Walk(
             link=code.link.address,
@@ -73,6 +73,7 @@ class Runner:
             group_rows=rows,
             line_bytes=line_bytes,
             worker_bytes=LINES_AT + 2 * rows * line_bytes + round_up(8 * rows, 64) + 64,  # With a cache line between.
+            parts=parts,
             budget=BUDGET,
         )
         constants = walk.constants
@@ -90,22 +91,30 @@ class Runner:
         """Completes each path from its last state."""
         product = self._code.back[self._walk.was_hazardous]
         self._walk.back_sweep, self._walk.back_shared = product.single.address, product.shared
+        self._walk.parts = 1
         self._run()
 
     def _run(self) -> None:
         walk, reported = self._walk, 0
-        scratch = np.zeros(self._workers * walk.worker_bytes + 64, np.uint8)
+        scratch = np.zeros(max(self._walkers, walk.parts) * walk.worker_bytes + 64, np.uint8)
         walk.workers, walk.counter = round_up(data_address(scratch), 64), 0
-        workers = [Worker.from_address(walk.workers + n * walk.worker_bytes) for n in range(self._workers)]
+        workers = [Worker.from_address(walk.workers + n * walk.worker_bytes) for n in range(self._walkers)]
         with tracking(self._steps) as bar:
             while True:
-                walk.stop = 0
-                launch(walker(), ctypes.addressof(walk), self._workers, (self, scratch))
+                walk.stop = walk.is_for_product = 0
+                launch(walker(), ctypes.addressof(walk), self._walkers, (self, scratch))
                 done = sum(worker.done for worker in workers)
                 bar.advance(done - reported)
                 reported = done
                 if not walk.stop:
                     return
+                if walk.parts > 1:
+                    walk.is_for_product = 1
+                    launch(walker(), ctypes.addressof(walk), walk.parts, (self, scratch))
+
+
+def _threads(useful: int) -> int:
+    return min(useful, current().threads) if useful > 1 else 1
 
 
 def _members(chains: Chains, starts: np.ndarray) -> np.ndarray:

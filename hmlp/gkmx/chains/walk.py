@@ -3,6 +3,9 @@
 Workers take groups of chains from a shared counter. A group's chains advance together, so that they are the rows of
 one product. Chains are in order of falling length, so those that have not ended are the group's first ones.
 A worker can return to Python after any step, so that Ctrl-C is seen, and resume.
+
+A few chains with a large matrix are one group instead, which worker 0 walks. It returns after every step, and all the
+workers are then launched to compute a part of the next product each.
 """
 
 from __future__ import annotations
@@ -54,6 +57,8 @@ class Walk(Structure):
     line_bytes: int  # Of a vector in scratch.
     workers: Address
     worker_bytes: int
+    parts: int  # Into which each product is cut: 1, or the number of workers.
+    is_for_product: int  # Whether this launch computes those parts.
     budget: int  # The cost after which workers return to Python.
     stop: int
     counter: int  # Of the groups taken so far.
@@ -93,8 +98,8 @@ def _set_frame(walk: Any, frame: Any, output: Any, lanes: int) -> None:
 
 
 @internal
-def _multiply(walk: Any, worker: Any) -> None:
-    """Each row's product, from its operand."""
+def _multiply(walk: Any, worker: Any, first: int, end: int) -> None:
+    """Each row's product from its operand, for the states from `first` to `end`."""
     frame, constants = worker.frame, walk.constants
     sweep, shared, tall = walk.usual_sweep, walk.usual_shared, 0
     if worker.link.is_hazardous:
@@ -103,8 +108,8 @@ def _multiply(walk: Any, worker: Any) -> None:
             walk.was_hazardous = 1
     elif worker.rows >= walk.tall_rows:
         tall = worker.rows - worker.rows % walk.tall_rows
-    arguments, first = (raw.address_of(frame), shared), 0
-    while first < constants.states:
+    arguments = raw.address_of(frame), shared
+    while first < end:
         frame.first_lane, frame.lane_sliver = first, walk.usual_slivers + first * constants.states * walk.item_size
         if tall:
             frame.first_row, frame.rows = 0, tall
@@ -116,10 +121,20 @@ def _multiply(walk: Any, worker: Any) -> None:
 
 
 @internal
+def _multiply_part(walk: Any, worker: Any, number: int) -> None:
+    """Works on the lines of worker 0, unless its chains have all ended."""
+    owner, slivers = _worker_at(walk.workers), (walk.constants.states + walk.lanes - 1) // walk.lanes
+    if owner.step < _member(walk, owner, 0).length:
+        worker.rows, worker.link.is_hazardous = owner.rows, owner.link.is_hazardous
+        first, end = number * slivers // walk.parts, (number + 1) * slivers // walk.parts
+        _multiply(walk, worker, first * walk.lanes, end * walk.lanes)
+
+
+@internal
 def _step_forward(walk: Any, worker: Any) -> None:
     link, at = worker.link, worker.step * walk.constants.states * walk.item_size
-    if worker.step:
-        _multiply(walk, worker)
+    if worker.step and walk.parts == 1:
+        _multiply(walk, worker, 0, walk.constants.states)
     link.is_first, link.is_hazardous = worker.step == 0, walk.is_matrix_hazardous
     for row in range(worker.rows):
         member, line = _member(walk, worker, row), row * walk.line_bytes
@@ -155,9 +170,13 @@ def _work(walk_address: int, number: int) -> None:
     worker, states = _worker_at(walk.workers + number * walk.worker_bytes), walk.constants.states
     _set_frame(walk, worker.frame, worker.output, 1 if walk.back_sweep else walk.lanes)
     _set_frame(walk, worker.link.frame, worker.link.output, walk.lanes)
-    worker.frame.row_view, worker.output.address = raw.address_of(worker.operands), raw.address_of(worker) + LINES_AT
-    worker.operands.address = worker.output.address + walk.group_rows * walk.line_bytes
+    lines = (walk.workers if walk.is_for_product else raw.address_of(worker)) + LINES_AT
+    worker.frame.row_view, worker.output.address = raw.address_of(worker.operands), lines
+    worker.operands.address = lines + walk.group_rows * walk.line_bytes
     worker.operands.across = walk.line_bytes
+    if walk.is_for_product:
+        _multiply_part(walk, worker, number)
+        return
     while not walk.stop:
         if worker.rows == 0:
             group, edges = raw.take_number(walk_address + _COUNTER_AT), raw.words(walk.group_edges)
@@ -174,7 +193,7 @@ def _work(walk_address: int, number: int) -> None:
                 _step_forward(walk, worker)
                 spent += worker.rows * (LINK_COST + states**2) + worker.link.redone * walk.lanes * states * _REDO_COST
             worker.step, worker.done, worker.link.redone = worker.step + 1, worker.done + worker.rows, 0
-            if spent >= walk.budget:
+            if spent >= walk.budget or walk.parts > 1:
                 walk.stop = 1
 
 
