@@ -19,6 +19,7 @@ from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Problem
 from hmlp.pruning.plan import Pruning, obstacle, pruning
 from hmlp.pruning.shuffle import shuffled
+from hmlp.tape.steps import watching
 
 if TYPE_CHECKING:
     from hmlp.gkmx.report import Plan
@@ -112,7 +113,8 @@ def first_problem(call: Callable[[], Any]) -> Problem | None:
     """Runs the call up to its first problem on pairs of points, which is one with clouds, a mask or ranges."""
     token = _is_explaining.set(True)
     try:
-        call()
+        with watching():  # A replay would pose no problem.
+            call()
     except _Posed as posed:
         return posed.args[0]
     finally:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hmlp.gate.arrays import as_array
 from hmlp.gate.outputs import allocate
+from hmlp.tape import step
 
 TRANSPOSES = (0, 1, 2)
 
@@ -20,6 +21,7 @@ def flag(value: Any, name: str, choices: tuple[int, ...] = (0, 1)) -> int:
     return int(value)  # type: ignore[arg-type]
 
 
+@step
 def scalar(value: Any, name: str) -> float | complex:
     """A Python number, which leaves the precision to the arrays."""
     array = as_array(float(value) if isinstance(value, numbers.Real) else value, name)

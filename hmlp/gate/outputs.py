@@ -14,6 +14,7 @@ from hmlp.gate.device import library
 from hmlp.gate.host import is_on_cuda
 from hmlp.gate.overlap import any_two_overlap, overlaps_itself
 from hmlp.jit.limits import memory_limit
+from hmlp.tape import empty
 
 _MEMORY = memory_limit()
 
@@ -51,7 +52,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
             with like.device:
                 return library().empty(shape, dtype)
         if size <= _MEMORY:
-            return np.empty(shape, dtype)
+            return empty(shape, dtype)
     except MemoryError:
         pass
     raise MemoryError(

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.tape import step
 
 # Beyond this many candidates NumPy stops looking for a shared element and answers "may overlap".
 _OVERLAP_EFFORT = 1000
@@ -22,7 +23,15 @@ def may_overlap(x: Array, y: Array) -> bool:
 
 def coincide(x: Array, y: Array) -> bool:
     """Whether each element of one array lies exactly on that of the other."""
-    return x is y or ((x.shape, x.strides, x.itemsize) == (y.shape, y.strides, y.itemsize) and _origin(x) == _origin(y))
+    if x is y:
+        return True
+    is_alike = (x.shape, x.strides, x.itemsize) == (y.shape, y.strides, y.itemsize)
+    return is_alike and may_overlap(x, y) and _start_together(x, y)
+
+
+@step
+def _start_together(x: Array, y: Array) -> bool:
+    return _origin(x) == _origin(y)
 
 
 def detached(array: Array, outs: Iterable[Array]) -> Array:
@@ -52,6 +61,8 @@ def _bounds(array: Array) -> tuple[int, int]:
 
 def any_two_overlap(arrays: list[Array]) -> bool:
     """Tests the pairs whose bounds meet, until listing every element's address would be quicker."""
+    if len(arrays) == 2 and not may_overlap(*arrays):
+        return False
     reaching: list[tuple[int, Array]] = []
     pairs_left = sum(array.size for array in arrays) // _ELEMENTS_PER_PAIR + len(arrays)
     for (low, high), array in sorted(((_bounds(array), array) for array in arrays), key=lambda item: item[0]):

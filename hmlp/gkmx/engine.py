@@ -14,11 +14,11 @@ from hmlp.jit import cpu
 from hmlp.ops.graph import Fold, Native
 from hmlp.ops.rewrite import identity, unfinished
 from hmlp.problem.domains import Band
-from hmlp.problem.problem import Problem, depthless
+from hmlp.problem.problem import Opened, Problem, depthless
 from hmlp.problem.sinks import Store, merge_into
+from hmlp.tape import full
 
 _MAX_RUNNERS = 512
-_TINY_OPERANDS = 256  # Elements. For fewer, finding the thread count would be much of the call's time.
 _runners: dict[Hashable, Runner] = {}  # Planning takes longer than a small product does.
 
 
@@ -32,7 +32,7 @@ def run(problems: Sequence[Problem]) -> None:
     for problem in problems:  # Those that differ in a byte order, say, need kernels of their own.
         groups.setdefault((id(problem.algebra), *[array.dtype for array in _arrays(problem)]), []).append(problem)
     for group in groups.values():
-        _run_together(group, None, 1, current().threads)
+        _run_together(group)
 
 
 def explain(problem: Problem) -> Plan:
@@ -50,8 +50,8 @@ def _arrays(problem: Problem) -> tuple[np.ndarray, ...]:
     return a.arrays + b.arrays + a.picks + b.picks + (problem.start or ()) + sink.outputs + sink.inputs
 
 
-def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
-    """All that the table depends on."""
+def _layout(problem: Problem, k_parts: int) -> Hashable:
+    """All that the table depends on, but for the thread count."""
     algebra, a, b, sink, _, shortcut, domain, first_batch = problem[:8]
     return (
         algebra.fold.step.graph,
@@ -62,33 +62,41 @@ def _layout(problem: Problem, k_parts: int, threads: int) -> Hashable:
         problem.descent and (problem.descent.code, problem.descent.lanes),
         None if b.packed is None else b.packed.shape,
         domain if type(domain) is Band else (domain.extent(), domain.pairs(), domain.band, problem.alignment),  # type: ignore[union-attr]
-        (type(sink), len(b.picks), first_batch, k_parts, threads, current().blocking, cpu.host()),
+        (type(sink), len(b.picks), first_batch, k_parts, current().blocking, cpu.host()),
         *[(array.dtype, array.shape, array.strides) for array in _arrays(problem)],
     )
 
 
 def _run_one(problem: Problem, k_parts: int = 1) -> None:
-    settings = current()
-    elements = problem.a.arrays[0].size + problem.b.arrays[0].size  # With no depth, or with picks, they say nothing.
-    is_tiny = 0 < elements <= _TINY_OPERANDS and not (settings.blocking or problem.a.picks or problem.b.picks)
-    threads = 1 if is_tiny else settings.threads
-    _run_together([problem], _layout(problem, k_parts, threads), k_parts, threads)
-
-
-def _run_together(problems: Sequence[Problem], layout: Hashable, k_parts: int, threads: int) -> None:
-    """With a `layout`, the plan is kept for the next problem that has it."""
-    runner = _runners.get(layout)
-    schedule = runner.plan if runner else plan.schedule(problems, cpu.host(), threads, current().blocking, k_parts)
-    kernel = schedule.code.kernel
-    sinks = [problem.sink.open(problem, kernel.ending, kernel.lanes, schedule.column_parts) for problem in problems]
+    """Its plan is kept for the next problem of that layout: under the thread count too, if that has a say."""
+    layout, settings = _layout(problem, k_parts), current()
+    runner = _runners.get(layout) or _runners.get((layout, threads := settings.threads))
+    schedule = runner.plan if runner else plan.schedule([problem], cpu.host(), threads, settings.blocking, k_parts)
+    sinks = _opened([problem], schedule)
     if runner is None and schedule.steps:
-        runner = Runner(schedule, problems, sinks)
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
-        if layout is not None:
-            _runners[layout] = runner
+        key = layout if plan.is_serial(schedule, settings.blocking) else (layout, threads)
+        runner = _runners[key] = Runner(schedule, [problem], sinks)
     if runner is not None:
-        runner.run(problems, sinks)
+        runner.run([problem], sinks)
+    _close(sinks)
+
+
+def _run_together(problems: Sequence[Problem]) -> None:
+    schedule = plan.schedule(problems, cpu.host(), current().threads, current().blocking, 1)
+    sinks = _opened(problems, schedule)
+    if schedule.steps:
+        Runner(schedule, problems, sinks).run(problems, sinks)
+    _close(sinks)
+
+
+def _opened(problems: Sequence[Problem], schedule: plan.Schedule) -> list[Opened]:
+    kernel = schedule.code.kernel
+    return [problem.sink.open(problem, kernel.ending, kernel.lanes, schedule.column_parts) for problem in problems]
+
+
+def _close(sinks: Sequence[Opened]) -> None:
     for sink in sinks:
         if sink.close and (rest := sink.close()):
             _run_one(rest)
@@ -98,7 +106,7 @@ def _over_parts(problem: Problem, k_parts: int) -> Problem:
     """The problem that leaves each part of k's v in an array of its own."""
     fold, shape = problem.algebra.fold, (k_parts, *problem.a.shape[:-1], problem.b.shape[-2])
     assert fold.identity is not None
-    states = tuple(np.full(shape, member) for member in fold.identity)
+    states = tuple(full(shape, member, member.dtype) for member in fold.identity)
     return problem._replace(algebra=unfinished(problem.algebra), sink=Store(states), start=states)
 
 

@@ -11,6 +11,7 @@ import numba
 
 from hmlp.jit.internals import numba_threads
 from hmlp.jit.limits import cpu_limit
+from hmlp.tape import renewed
 
 _HAS_THREADPOOLCTL = find_spec("threadpoolctl") is not None  # Without it, nobody can have set its limits.
 _pool_limit = numba.config.NUMBA_NUM_THREADS
@@ -37,6 +38,7 @@ if _HAS_THREADPOOLCTL:
     threadpoolctl.register(_Controller)
 
 
+@renewed
 def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(numba_threads(), _pool_limit, cpu_limit(), (asked.isdecimal() and int(asked)) or sys.maxsize)

@@ -28,11 +28,17 @@ from hmlp.microkernels.sweep import Microkernel
 from hmlp.ops.graph import Op
 from hmlp.packing import converters
 from hmlp.problem.problem import Drain, Opened, Problem
+from hmlp.tape.recording import Tape, tracked_in
+from hmlp.tape.steps import current_watch
+from hmlp.tape.tracked import TrackedArray, TrackedScalar, root_of, value_of
 
 SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the progress bar moves.
 FIRST_BUDGET = 1 << 31  # The work in the first slice. Later ones follow the clock.
 KEPT_SCRATCH = 64 << 20  # Fresh pages cost more than packing into them, so this much is kept for the next call.
 _VALUES_WORD = (offset(table.Job, "shared") + offset(Shared, "values")) // 8
+_STOP_WORD = (offset(table.Job, "shared") + offset(Shared, "stop")) // 8
+_SCRATCH_WORD = offset(table.Job, "scratch") // 8
+_CELL_BYTES = 16  # Of each initial or captured value.
 _spare_scratch: list[tuple[np.ndarray, int]] = []
 
 
@@ -53,6 +59,11 @@ def _take_scratch(size: int) -> tuple[np.ndarray, int]:
     memory = np.empty(size + 64, np.uint8)
     skip = -memory.ctypes.data % 64
     return memory[skip : skip + size], memory.ctypes.data + skip
+
+
+def _keep_scratch(scratch: tuple[np.ndarray, int]) -> None:
+    if len(_spare_scratch) < 2 and len(scratch[0]) <= KEPT_SCRATCH:
+        _spare_scratch.append(scratch)
 
 
 def _ops(problem: Problem, plan: Schedule) -> tuple[Op | None, ...]:
@@ -76,32 +87,70 @@ class Runner:
     """Runs any problems that have the layout of those it was made for. They share the first one's ops."""
 
     def __init__(self, plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]) -> None:
-        self.plan, self._layout, self._nest = plan, lay_out(plan, problems, sinks), nest()
+        self.plan, self.layout, self.nest = plan, lay_out(plan, problems, sinks), nest()
         self._linked: tuple[array, list[Callable[[], Any]]] | None = None
 
     def run(self, problems: Sequence[Problem], sinks: Sequence[Opened]) -> None:
-        plan, (words, routines), arrays, ops = self.plan, self._link(), [], _ops(problems[0], self.plan)
+        arrays, ops, init = [], _ops(problems[0], self.plan), problems[0].algebra.fold.init
         for problem, sink in zip(problems, sinks, strict=True):
-            arrays += arrays_of(problem, sink, plan)
-        for index, each in zip(self._layout.addresses, arrays, strict=True):
+            arrays += arrays_of(problem, sink, self.plan)
+        if watch := current_watch():
+            numbers = [value_of(x).tobytes() for x in _cells(init, ops) if isinstance(x, np.generic)]
+            watch.launches.append((self.plan, self.layout.words.tobytes(), *numbers))
+            if watch.tape:
+                return self._record(watch.tape, problems[0], sinks, arrays, ops)
+        words, routines = self._table(arrays, init, ops)
+        memory, words[_SCRATCH_WORD] = scratch = _take_scratch(self.plan.workers * self.plan.scratch.total)
+        self.run_slices(words, memory, ops, sinks[0].drain, owner=(routines, words, scratch, arrays, ops))
+        _keep_scratch(scratch)
+
+    def _table(
+        self, arrays: Sequence[np.ndarray], init: Sequence[np.generic], ops: Sequence[Op | None]
+    ) -> tuple[array, list[Compiled | None]]:
+        """The table, but for its scratch, and the code that it names."""
+        words, routines = self._link()
+        for index, each in zip(self.layout.addresses, arrays, strict=True):
             words[index] = data_address(each)
-        for member in problems[0].algebra.fold.init:
-            words.frombytes(member.data.tobytes().ljust(16, b"\0"))
+        for member in init:
+            words.frombytes(member.data.tobytes().ljust(_CELL_BYTES, b"\0"))
         for slot, op in enumerate(ops, _VALUES_WORD):
             if op is not None and op.values:
                 words[slot] = 8 * len(words)
                 words.frombytes(encode(op))
-        job, scratch = table.Job.from_buffer(words), _take_scratch(plan.workers * plan.scratch.total)
-        job.scratch = scratch[1]
-        self._run_slices(job, scratch[0], ops, sinks[0].drain, owner=(routines, job, scratch, arrays, ops))
-        if scratch[0].size <= KEPT_SCRATCH and len(_spare_scratch) < 2:
-            _spare_scratch.append(scratch)
+        return words, routines
+
+    def _record(
+        self, tape: Tape, problem: Problem, sinks: Sequence[Opened], arrays: list[Any], ops: Sequence[Op | None]
+    ) -> None:
+        init = problem.algebra.fold.init
+        errors = [getattr(error, "args", ()) for op in ops if op for error in op.errors]
+        if sinks[0].drain or problem.descent or self.plan.code.costs.has_scalar_call or tracked_in(errors):
+            tape.refuse("the engine would return to Python for more than a fixed error")
+        plain_ops = [op and op._replace(values=tuple(map(value_of, op.values))) for op in ops]
+        words, routines = self._table(list(map(value_of, arrays)), list(map(value_of, init)), plain_ops)
+        starts = [len(self.layout.words), *[words[slot] // 8 for slot, op in enumerate(ops, _VALUES_WORD) if op]]
+        places = list(zip(self.layout.addresses, arrays, strict=True))
+        for start, values in zip(starts, [init, *[op.values for op in ops if op]], strict=True):
+            places += [(start + n * _CELL_BYTES // 8, value) for n, value in enumerate(values)]
+        constants = [tape.constant(x) for _, x in places if type(x) is np.ndarray]
+        located = [(index, x) for index, x in places if type(x) is TrackedArray]
+        numbers = [(index, x) for index, x in places if type(x) is TrackedScalar]
+        again = _Launch(
+            self,
+            words,
+            [(index, x._offset) for index, x in located],
+            [(8 * index, x.itemsize) for index, x in numbers],
+            [op and op._replace(values=()) for op in ops],
+            (routines, constants),
+        )
+        written = [x for sink in sinks for x in sink.arrays[: len(sink.arrays) - sink.only_read]]
+        tape.launch(again.run, [*[root_of(x) for _, x in located], *[x for _, x in numbers]], written)
 
     def _link(self) -> tuple[array, list[Compiled | None]]:
         """A copy of the table that names its machine code, and that code. The cache may drop it unless it is held."""
         if (linked := self._linked) and None not in (routines := [reference() for reference in linked[1]]):
             return linked[0][:], routines
-        code, words = self.plan.code, self._layout.words[:]
+        code, words = self.plan.code, self.layout.words[:]
         routines = [source and compiled(source) for source in (code.kernel, code.fast_kernel, *code.converters)]
         job, addresses = table.Job.from_buffer(words), [routine.address if routine else 0 for routine in routines]
         job.sweep, job.fast_sweep, job.lane_side.converter, job.row_side.converter = addresses
@@ -109,16 +158,18 @@ class Runner:
         self._linked = words, [weakref.ref(routine) for routine in routines if routine]
         return words[:], routines
 
-    def _run_slices(
-        self, job: table.Job, scratch: np.ndarray, ops: Sequence[Op | None], drain: Drain | None, owner: object
+    def run_slices(
+        self, words: array, scratch: np.ndarray, ops: Sequence[Op | None], drain: Drain | None, owner: object
     ) -> None:
+        """Runs the job from its start, or from where it has stopped."""
+        job = table.Job.from_buffer(words)
         shared, address, reported = job.shared, ctypes.addressof(job), 0
         with tracking(self.plan.steps) as bar:
             while True:
                 started = time.perf_counter()
-                launch(self._nest, address, self.plan.workers, owner)
+                launch(self.nest, address, self.plan.workers, owner)
                 if shared.stop or drain:
-                    workers = [table.Worker.from_address(address + at) for at in self._layout.workers]
+                    workers = [table.Worker.from_address(address + at) for at in self.layout.workers]
                     _raise_fault(workers, ops)
                     _drain(workers, scratch, drain)
                 if not shared.stop:
@@ -128,6 +179,44 @@ class Runner:
                 shared.stop, done = 0, sum(worker.done for worker in workers)
                 bar.advance(done - reported)
                 reported = done
+
+
+class _Launch:
+    """A job on a tape. Its table lacks only what is tracked: the addresses of arrays, and then numbers."""
+
+    __slots__ = ("_addresses", "_held", "_numbers", "_ops", "_runner", "_scratch_bytes", "_words")
+
+    def __init__(
+        self,
+        runner: Runner,
+        words: array,
+        addresses: list[tuple[int, int]],
+        numbers: list[tuple[int, int]],
+        ops: Sequence[Op | None],
+        held: object,
+    ) -> None:
+        self._runner, self._words, self._scratch_bytes = runner, words, runner.plan.workers * runner.plan.scratch.total
+        self._addresses = addresses  # For each, its word, and the bytes to add to the address of the array given.
+        self._numbers = numbers  # For each, its first byte and its size.
+        self._ops, self._held = ops, held  # The ops are for their errors. The table points into all that is held.
+
+    def run(self, *values: Any) -> None:
+        runner, words = self._runner, self._words[:]
+        for (index, skipped), root in zip(self._addresses, values):  # noqa: B905
+            words[index] = data_address(root) + skipped
+        if self._numbers:
+            for (at, size), number in zip(self._numbers, values[len(self._addresses) :], strict=True):
+                memoryview(words).cast("B")[at : at + size] = number.data.tobytes()
+        memory, words[_SCRATCH_WORD] = scratch = _take_scratch(self._scratch_bytes)
+        owner = self, words, scratch, values
+        launch(runner.nest, words.buffer_info()[0], runner.plan.workers, owner)
+        if words[_STOP_WORD]:
+            runner.run_slices(words, memory, self._ops, None, owner)
+        _keep_scratch(scratch)
+
+
+def _cells(init: Sequence[np.generic], ops: Sequence[Op | None]) -> list[Any]:
+    return [*init, *[value for op in ops if op for value in op.values]]
 
 
 def _raise_fault(workers: Sequence[table.Worker], ops: Sequence[Op | None]) -> None:

@@ -142,6 +142,11 @@ def _task_spans(work: Workload, code: Code, most: list[int], k_parts: int, worke
     return _spans(extents, most, units, axes, others, 4 * workers if is_uneven else workers)
 
 
+def is_serial(plan: Schedule, chosen: Blocking | None) -> bool:
+    """Whether it would be the same for any number of threads."""
+    return chosen is None and plan.code.costs.total < 2 * THREAD_WORK
+
+
 def schedule(problems: Sequence[Problem], cpu: Cpu, threads: int, chosen: Blocking | None, k_parts: int) -> Schedule:
     work = choice.workload(problems)
     shape, code, depth = work.shape, choice.choose(work, cpu, chosen), ceil_div(work.shape.k, k_parts)

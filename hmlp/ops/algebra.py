@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp import tape
 from hmlp.ops import kinds
 from hmlp.ops.compose import compose, with_inputs
 from hmlp.ops.errors import PerformanceWarning
@@ -160,6 +161,7 @@ def _typed(op: Any, name: str, arguments: Arguments, target: Target | None) -> T
         for message in traced.cautions:
             caution(message)
         return traced
+    tape.refuse_replay(f"{name} runs as a scalar function, which holds its own copies of what it captured")
     from hmlp.ops.scalar.route import ScalarOp  # Imports Numba.
 
     return ScalarOp(op, name, arguments, f"{name} cannot be vectorised because {traced}").traced(target)
@@ -313,9 +315,10 @@ def _holds(kind: str, value: Any, step: Op) -> bool:
         return value in (0, 1)
     if kind in RANGE and type(value) is int and not kinds.within((value, value), kind):
         return bool(step.graph.faults)  # 1000 + int8 is an error, but min(1000, int8) is not.
-    return kinds.promote(kind, kinds.OF_CLASS[type(value)]) == kind
+    return kinds.promote(kind, kinds.OF_CLASS[tape.class_of(value)]) == kind
 
 
+@tape.step
 def _initial(name: str, value: Any, member: kinds.Type) -> np.generic:
     kind, dtype = member.kind, COMPUTED[member.kind]
     if dtype.kind != "c" and value.imag == 0:

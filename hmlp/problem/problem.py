@@ -74,6 +74,7 @@ class Opened(NamedTuple):
     drain: Drain | None = None
     extent: int = 0  # These two reach the epilogue.
     routine: int = 0
+    only_read: int = 0  # How many of the last arrays the epilogue never writes.
 
 
 class Absence(NamedTuple):

@@ -18,6 +18,7 @@ from hmlp.ops.rewrite import identity, total_of
 from hmlp.problem import heaps
 from hmlp.problem.domains import Band, Ranges
 from hmlp.problem.problem import Absence, Opened, Problem, Shape, Sink, depthless
+from hmlp.tape import as_step, full
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class Scatter(Store):
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         assert problem.domain.band == self.domain
-        return Opened([*(out[None] for out in self.out), self.offsets[:, None]])
+        return Opened([*(out[None] for out in self.out), self.offsets[:, None]], only_read=1)
 
 
 class Condense(Scatter):
@@ -103,12 +104,15 @@ class Reduce(Sink):
         fold, (*batch, m) = problem.algebra.reduce, self.out[0].shape
         assert fold is not None
         shape = (parts, *batch, *((m, lanes) if ending.lanes_along_j else (m + lanes, 1)))
-        states = [np.full(shape, x, dtype) for x, dtype in zip(fold.identity or fold.init, ending.dtypes, strict=True)]
+        states = [full(shape, x, dtype) for x, dtype in zip(fold.identity or fold.init, ending.dtypes, strict=True)]
         for state, first in zip(states, self.start or fold.init, strict=True):
             state[0, ..., :m, 0] = first
 
         def close() -> Problem | None:
             count = parts * shape[-1]
+            if count == 1:
+                _assign_each(self.out, [state[0, ..., :m, 0] for state in states])
+                return None
             rows = [np.moveaxis(state[..., :m, :], 0, -2).reshape(*batch, m, count) for state in states]
             return merge_into(self.out, rows, total_of(fold), is_sum=fold.known == "add")
 
@@ -130,8 +134,7 @@ def merge_into(
     *outer, count = parts[0].shape
     if count == 1 or is_sum:
         with np.errstate(all="ignore"):
-            for target, part in zip(out, parts, strict=True):
-                _assign(target, part[..., 0] if count == 1 else part.sum(axis=-1, dtype=part.dtype))
+            _assign_each(out, [part[..., 0] if count == 1 else part.sum(axis=-1, dtype=part.dtype) for part in parts])
         return None
     assert merge is not None
     dtypes = merge.graph.dtypes
@@ -194,22 +197,22 @@ class Nearest(Sink):
 
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         m, count = self.values.shape
-        limits = np.full((parts, m, 1), np.nan, ending.dtypes[0])
-        values, indices = np.full((parts, m, count), np.nan), np.full((parts, m, count), heaps.VACANT)
-        skip = np.full(m, -1 if self.skip is None else self.skip, np.int64)
+        limits = full((parts, m, 1), np.nan, ending.dtypes[0])
+        values, indices = full((parts, m, count), np.nan, np.float64), full((parts, m, count), heaps.VACANT, np.int64)
+        skip = np.full(m, -1, np.int64) if self.skip is None else self.skip.astype(np.int64, order="C", copy=False)
 
         def close() -> None:
             rows = max(1, (1 << 20) // (parts * count))  # At a time, so that Ctrl-C is seen.
             for begin in range(0, m, rows):
-                heaps.sort_into_first(values, indices, begin, min(begin + rows, m))
-            _assign(self.values, values[0])
-            self.indices[...] = indices[0]
+                as_step(heaps.sort_into_first, values, indices, begin, min(begin + rows, m))
+            _assign_each(self.outputs, [values[0], indices[0]])
 
         return Opened(
             [limits, values, indices, skip[:, None], *(x[None] for x in self.inputs)],
             close,
             extent=count,
             routine=heaps.offerer().address,
+            only_read=1 + len(self.inputs),
         )
 
 
@@ -248,6 +251,10 @@ class Within(Sink):
         return Opened([self.limits[:, None]], drain=drain)
 
 
-def _assign(out: np.ndarray, values: np.ndarray) -> None:
-    with np.errstate(all="ignore"):
-        out[...] = values.real if out.dtype.kind not in "cb" else values
+def _assign_each(outs: Sequence[np.ndarray], members: Sequence[np.ndarray]) -> None:
+    for out, values in zip(outs, members, strict=True):
+        if out.dtype == values.dtype:
+            out[...] = values
+            continue
+        with np.errstate(all="ignore"):
+            out[...] = values.real if out.dtype.kind not in "cb" else values

@@ -1,0 +1,173 @@
+"""Lets a repeated call skip all that it decided the last time. `hmlp.tape` says why that is sound.
+
+A call's *key* is all of it but its *inputs*: the contents of its arrays and the values of its floats, whether those are
+arguments or were captured by its ops. The third call with one key is run twice, the second time on a tape. If both runs
+ask the same of the engine and give the same bits, the tape's replay serves later calls with that key.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from hmlp.gkmx.settings import current
+from hmlp.ops.fingerprint import Changeable, Inputs, fingerprint, with_inputs
+from hmlp.tape.recording import Tape, Unrepeatable
+from hmlp.tape.script import MISS
+from hmlp.tape.steps import current_watch, watching
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Replay = Callable[..., Any]
+
+FIRST_RECORDING = 3  # A recording takes as long as several calls. Each further one waits twice as long as the last.
+LONGEST_CALL = 0.01  # Seconds. A longer call would gain little, and a replay shows no progress bar.
+MAX_KEYS = 512
+_PAYING_HITS = 64  # So many replays have paid for a recording, and the next one need not wait longer.
+_MAX_REPLAYS = 4  # Of one key, for data that takes different branches.
+_MAX_FAILURES = 8  # In a row. The replays are then dropped, since each may do much of the work before it fails.
+_MAX_OUTPUT_BYTES = 16 << 20  # A recording writes to copies.
+
+
+class _Record:
+    """What is known of the calls that have one key. Threads may race here, which can only delay or lose a replay."""
+
+    __slots__ = ("failures", "floats", "hits", "misses", "next_recording", "replays", "varying")
+
+    def __init__(self) -> None:
+        self.replays: tuple[Replay, ...] = ()
+        self.hits = self.misses = self.failures = 0
+        self.next_recording = FIRST_RECORDING
+        self.floats: dict[int, str] = {}  # Their first values, by place among the inputs.
+        self.varying: set[int] = set()
+
+    def note_floats(self, inputs: Inputs) -> None:
+        for place, value in enumerate(inputs):
+            if type(value) is not np.ndarray and self.floats.setdefault(place, text := float(value).hex()) != text:
+                self.varying.add(place)
+
+    def is_due(self, inputs: Inputs) -> bool:
+        """Counts a call that no replay has served, and says whether to record it."""
+        self.note_floats(inputs)
+        if self.hits >= _PAYING_HITS:
+            self.hits, self.misses, self.next_recording = 0, 0, FIRST_RECORDING
+        self.misses, self.failures = self.misses + 1, self.failures + 1
+        if self.failures >= _MAX_FAILURES:
+            self.replays = ()
+        if self.misses < self.next_recording:
+            return False
+        self.next_recording = 2 * self.misses
+        return True
+
+    def put_first(self, replay: Replay) -> None:
+        self.replays = (replay, *[other for other in self.replays if other is not replay])[:_MAX_REPLAYS]
+        self.failures = 0
+
+
+_records: dict[Hashable, _Record] = {}
+forget = _records.clear
+
+
+def reusing(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a public function. Its result must follow from its arguments, the options and the steps that it takes.
+
+    It can be replayed if it writes only to `out` or, as in BLAS, to an argument x for which it gets `overwrite_x`.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        inputs = Inputs()
+        if current_watch() is not None or (key := _key(function, args, options, inputs)) is None:
+            return function(*args, **options)
+        if (record := _records.get(key)) is None:
+            if len(_records) >= MAX_KEYS:
+                forget()
+            record = _records[key] = _Record()
+        replays = record.replays
+        for replay in replays:
+            if (result := replay(*inputs)) is not MISS:
+                record.hits += 1
+                if record.failures or replay is not replays[0]:
+                    record.put_first(replay)
+                return result
+        if record.is_due(inputs) and not current().progress:
+            return _recorded(function, args, options, key, inputs, record)
+        return function(*args, **options)
+
+    return call
+
+
+def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs: Inputs) -> Hashable:
+    """None if the call has none. The first two branches are only quicker ways to a fingerprint."""
+    key = [function, current(), len(args), *options]
+    try:
+        for x in (*args, *options.values()) if options else args:
+            if type(x) is np.ndarray:
+                key.append((x.dtype, x.shape, x.strides))
+                inputs.append(x)
+            else:
+                key.append(x if type(x) is str else fingerprint(x, inputs))
+    except Changeable:
+        return None
+    return tuple(key)
+
+
+def _recorded(function: Callable[..., T], args: Any, options: Any, key: Hashable, inputs: Inputs, record: _Record) -> T:
+    """Makes the call, and gives the record a replay of it if it can."""
+    outputs = _outputs(function, args, options)
+    if outputs is None:
+        return function(*args, **options)
+    varying, record.varying, record.floats = record.varying, set(), {}  # If they cannot vary, they may yet settle.
+    with Tape() as tape:
+        stand_ins = iter(tape.inputs(inputs, varying, outputs))  # Before the call changes its outputs.
+        with watching() as plain:
+            started = time.thread_time()
+            result = function(*args, **options)
+        if time.thread_time() - started >= LONGEST_CALL:
+            return result
+        try:
+            args = [with_inputs(x, stand_ins) for x in args]
+            options = {name: with_inputs(x, stand_ins) for name, x in options.items()}
+            if _key(function, args, options, Inputs()) != key:  # Another thread has changed what an op captured.
+                return result
+            with watching(tape) as recorded, tape.errstate():
+                replay, again = tape.finish(function(*args, **options))
+        except (Unrepeatable, Exception):  # The call has its result, whatever cannot cope with a stand-in.
+            return result
+    if recorded.launches == plain.launches and _bits(again) == _bits(result):
+        record.put_first(replay)
+        record.varying |= varying
+        record.note_floats(inputs)
+    return result
+
+
+def _outputs(function: Callable[..., Any], args: Any, options: Any) -> set[int] | None:
+    """The ids of the arrays that the call may write to. None if they are large, or not arrays of numbers."""
+    given, found = dict(zip(_parameters(function), args, strict=False)) | options, Inputs()
+    for name, value in given.items():
+        if name == "out" or np.any(given.get(f"overwrite_{name}")):
+            fingerprint(value, found)
+    arrays = [x for x in found if type(x) is np.ndarray]
+    spans = [abs(stride) * length for x in arrays for stride, length in zip(x.strides, x.shape, strict=True)]
+    if sum(spans) > _MAX_OUTPUT_BYTES or any(x.dtype.kind not in "biufc" for x in arrays):
+        return None
+    return set(map(id, arrays))
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _bits(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return type(result), *map(_bits, result)
+    if isinstance(result, np.ndarray):
+        return result.dtype, result.shape, result.strides, result.tobytes()
+    return pickle.dumps(result)
