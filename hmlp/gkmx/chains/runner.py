@@ -56,11 +56,12 @@ class Runner:
         walkers = _threads(min(len(members), self._steps * (LINK_COST + states**2) // THREAD_TERMS))
         self._code, self._walkers = code, 1 if parts > 1 else walkers
         edges = _group_edges(members["length"], rows, self._walkers)
+        usual, exact, tall = code.usual.single, code.exact.single, code.usual.tall if rows >= shape.rows else None
 
         self._walk = walk = Walk(
             link=code.link.address,
-            usual_sweep=code.usual.single.address,
-            tall_sweep=code.usual.tall.address if rows >= shape.rows else 0,
+            usual_sweep=usual.address,
+            tall_sweep=tall.address if tall else 0,
             usual_shared=code.usual.shared,
             usual_slivers=data_address(matrix.slivers if matrix.factors is None else matrix.factors),
             tall_rows=shape.rows,
@@ -78,10 +79,10 @@ class Runner:
         )
         constants = walk.constants
         constants.values, constants.states, constants.slivers = code.link_values, states, data_address(matrix.slivers)
-        constants.exact_sweep, constants.exact_shared = code.exact.single.address, code.exact.shared
+        constants.exact_sweep, constants.exact_shared = exact.address, code.exact.shared
         if matrix.column_peaks is not None:
             constants.column_peaks = data_address(matrix.column_peaks)
-        self._kept = matrix, chains, starts, members, edges
+        self._kept = [matrix, chains, starts, members, edges, usual, exact, tall]  # What the walk has addresses of.
 
     def forward(self) -> None:
         """Writes the vectors."""
@@ -90,8 +91,9 @@ class Runner:
     def back(self) -> None:
         """Completes each path from its last state."""
         product = self._code.back[self._walk.was_hazardous]
-        self._walk.back_sweep, self._walk.back_shared = product.single.address, product.shared
-        self._walk.parts = 1
+        walk, sweep = self._walk, product.single
+        walk.back_sweep, walk.back_shared, walk.parts = sweep.address, product.shared, 1
+        self._kept += product, sweep
         self._run()
 
     def _run(self) -> None:
