@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 from scipy.sparse.csgraph import NegativeCycleError
 
-from hmlp.semirings import closure, elimination, shortest_paths
+from hmlp import closure, shortest_paths
+from hmlp.semirings import elimination
 
 inf = math.inf
 tiny_blocks = mock.patch.object(elimination, "BLOCK", 8)

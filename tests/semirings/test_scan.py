@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import hmlp
+from hmlp import scan
 from hmlp.gkmx.chains import runner
 from hmlp.jit import compiler, cpu
 from hmlp.microkernels import link
 from hmlp.ops.algebra import prepare_op
-from hmlp.semirings import logspace, scan
+from hmlp.semirings import logspace
 
 inf = np.inf
 seeds = st.integers(0, 2**32 - 1)
