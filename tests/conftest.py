@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hmlp import reuse
 from hmlp.gkmx import choice, engine, plan
 
 settings.register_profile(
@@ -18,6 +19,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["HMLP_PROFILE"] = os.path.join(os.devnull, "none")
 
 collect_ignore = [] if find_spec("dask") else ["distributed"]
+
+_setattr = pytest.MonkeyPatch.setattr
+
+
+def _setattr_without_replays(patch, *args, **options):
+    """A replay would not notice a patch, and a recording would call a spy twice."""
+    reuse.forget()
+    _setattr(patch, reuse, "LONGEST_CALL", 0)
+    _setattr(patch, *args, **options)
+
+
+pytest.MonkeyPatch.setattr = _setattr_without_replays
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,11 @@ from hmlp.ops.errors import warn
 from hmlp.problem.domains import ALL_PAIRS, Band
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
+from hmlp.reuse import reusing
 from hmlp.run import run
 
 
+@reusing
 def gemm(
     alpha: complex,
     a: ArrayLike,
@@ -73,6 +75,7 @@ def gemm(
     return out
 
 
+@reusing
 def symm(
     alpha: complex,
     a: ArrayLike,
@@ -112,6 +115,7 @@ def symm(
     return _mirrored_product(alpha, a, b, beta, c, side, lower, overwrite_c, hermitian=False)
 
 
+@reusing
 def hemm(
     alpha: complex,
     a: ArrayLike,
@@ -137,6 +141,7 @@ def hemm(
     return _mirrored_product(alpha, a, b, beta, c, side, lower, overwrite_c, hermitian=True)
 
 
+@reusing
 def syrk(
     alpha: complex,
     a: ArrayLike,
@@ -177,6 +182,7 @@ def syrk(
     return _rank_k_update(alpha, a, beta, c, trans, lower, overwrite_c, hermitian=False)
 
 
+@reusing
 def herk(
     alpha: float,
     a: ArrayLike,

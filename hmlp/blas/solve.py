@@ -19,7 +19,9 @@ from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.rewrite import in_order
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
+from hmlp.reuse import reusing
 from hmlp.run import run
+from hmlp.tape import as_step
 
 Fill = Callable[[slice], None]
 
@@ -28,6 +30,7 @@ _SLAB_WIDTH = 64  # Each thread packs the whole triangle, which fewer columns wo
 _SLAB_TERMS = 1 << 21, 1 << 31
 
 
+@reusing
 def trsm(
     alpha: complex,
     a: ArrayLike,
@@ -147,7 +150,7 @@ class _System:
             bar.advance(terms - terms // threads)  # The engine has counted this thread's share.
 
     def _substitute(self, rows: slice, slab: slice) -> None:
-        block = np.array(self.triangle[rows, rows], self.x.dtype, order="C")
+        block = self.triangle[rows, rows].astype(self.x.dtype, order="C")
         if self.conjugate:
             np.conjugate(block, out=block)
-        substitute(block, self.lower, self.unit, self.x[rows, slab])
+        as_step(substitute, block, self.lower, self.unit, self.x[rows, slab])

@@ -20,10 +20,12 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Store
 from hmlp.programs.batches import Batch, is_batch
+from hmlp.reuse import reusing
 
 _HINT = "hmlp.knn, hmlp.radius_neighbors and hmlp.gkrm use every distance without storing them all"
 
 
+@reusing
 def cdist(
     X: ArrayLike,
     Y: ArrayLike | None = None,
@@ -81,6 +83,7 @@ def cdist(
     return matrix_of(_measure(metric, params, (x,) if Y is None else (x, y), shape, out), x, y, shape, out)
 
 
+@reusing
 def pdist(X: ArrayLike, metric: Choice = "euclidean", *, out: Any = None, boxsize: Any = None, **params: Any) -> Any:
     """Compute the distance between each two rows of X, in SciPy's condensed form.
 

@@ -21,6 +21,7 @@ def checked_box(boxsize: Any, widths: tuple[int, int], dtypes: tuple[np.dtype, n
     if boxsize is None:
         return None
     periods, (width, other_width) = as_array(boxsize, "boxsize"), widths
+    periods = np.asarray(periods)  # A recorded call is replayed for these periods alone.
     if periods.dtype.kind not in "iuf":
         raise TypeError(f"boxsize must be a real number or one for each coordinate, but has dtype {periods.dtype}")
     if width != other_width:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate import bfloat16
+from hmlp.tape import TrackedArray
 
 _DTYPES = frozenset(np.dtype(order + code) for code in "?bBhHiIqQefdFD" for order in "<>")
 _PLAIN_MEMBERS = (float, int, complex, np.generic, str, bytes, type(None))
@@ -25,7 +26,7 @@ _CUDA_DEVICES = (2, 13)  # Ordinary and managed.
 
 def on_host(x: Any, name: str) -> np.ndarray:
     """`x` as a plain numeric ndarray."""
-    return numeric(x if type(x) is np.ndarray else converted(x, name), name)
+    return numeric(x if type(x) in (np.ndarray, TrackedArray) else converted(x, name), name)
 
 
 def numeric(array: Any, name: str) -> Any:

@@ -21,10 +21,12 @@ from hmlp.pairs.results import BatchDestination, destination, rounded, store
 from hmlp.problem.sinks import Store
 from hmlp.programs.batches import Batch, is_batch
 from hmlp.programs.listed import refuse_batch
+from hmlp.reuse import reusing
 
 _HINT = "kernel_sum and KernelOperator multiply by the matrix without forming it"
 
 
+@reusing
 def kernel_matrix(
     X: Any, Y: Any = None, kernel: Choice = "rbf", *, out: Any = None, boxsize: Any = None, **params: Any
 ) -> Array:
@@ -94,6 +96,7 @@ def _fill(sink: Store, kernel: Kernel) -> None:
     store(sink, lambda: kernel.problem(kernel.value(), sink, dtype=native(sink.out[0].dtype)))
 
 
+@reusing
 def kernel_sum(
     X: Any,
     Y: Any = None,
@@ -177,6 +180,7 @@ def kernel_sum(
     return _for_each_row(of, X, Y, mask_op(mask), device=blocks is None)
 
 
+@reusing
 def kernel_logsumexp(
     X: Any,
     Y: Any = None,

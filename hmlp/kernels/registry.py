@@ -30,6 +30,7 @@ from hmlp.pairs.names import Registry, parameters
 from hmlp.pairs.points import first_row_where, magnitudes, result_dtype, working_dtype
 from hmlp.problem.pairing import Pairing
 from hmlp.programs.batches import Batch
+from hmlp.tape import step
 
 Profile = Callable[[Any], Any] | None  # A factor or an exponent, as a function of the scaled metric.
 
@@ -288,6 +289,7 @@ def _checked_gamma(gamma: Any, default: float | None, Y: Array, batch: Batch | N
     return gamma
 
 
+@step
 def _number(value: Any, name: str, least: float = -math.inf) -> np.float64:
     """As a NumPy scalar, which ops take as a run-time parameter whatever its value."""
     if getattr(value, "ndim", None) == 0:

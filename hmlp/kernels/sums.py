@@ -12,6 +12,7 @@ import numpy as np
 from hmlp.gate.arrays import Array
 from hmlp.kernels.terms import Kernel, Term
 from hmlp.programs.monoids import scaled_sum
+from hmlp.tape import step
 
 # Up to this many instructions, measuring each pair twice costs less than keeping a running peak.
 _CHEAP_MEASURE = 12
@@ -163,6 +164,7 @@ def _in_use(weights: Array, log_weights: Array | None) -> Array:
     return np.where((log_weights == -math.inf)[:, None], weights.dtype.type(0), weights)
 
 
+@step
 def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:
     """Takes out an offset that all the columns share, which would round away the kernel's own exponents.
 

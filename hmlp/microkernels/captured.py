@@ -16,16 +16,20 @@ import numpy as np
 from hmlp.jit.ir import I32, I64, POINTER, Value, Variable
 from hmlp.microkernels.lanes import Planes, each_lane, plane_dtypes
 from hmlp.ops.graph import Native, Op
+from hmlp.tape import TrackedArray
 
 _CELL = 16
 _PADDING = [bytes(_CELL - size) for size in range(_CELL + 1)]
 _pair = struct.Struct("QQ").pack
+_DATA_AT = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
 def data_address(array: np.ndarray) -> int:
     """NumPy's ABI puts it first in the array's object. Reading it there is ten times quicker than `.ctypes`."""
-    return _word_at(id(array) + object.__basicsize__).value
+    if type(array) is TrackedArray:
+        return array.ctypes.data  # Ends the recording.
+    return _word_at(id(array) + _DATA_AT).value
 
 
 def encode(op: Op) -> bytes:

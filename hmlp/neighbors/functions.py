@@ -24,6 +24,7 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Within
 from hmlp.programs.batches import Batch, is_batch
 from hmlp.programs.reductions import with_worst
+from hmlp.reuse import reusing
 from hmlp.run import run
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ _PAIRS_THAT_SURELY_FIT = 1 << 26
 _BYTES_PER_PAIR = 48  # The engine's pieces, and the array that is made of them.
 
 
+@reusing
 def knn(
     X: ArrayLike,
     Y: ArrayLike | None = None,
@@ -85,6 +87,7 @@ def knn(
     return _nearest(*_single_use(X, Y, metric, params), k, mask_op(mask))
 
 
+@reusing
 def radius_neighbors(
     X: ArrayLike,
     Y: ArrayLike | None = None,

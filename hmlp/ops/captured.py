@@ -85,7 +85,7 @@ def host_array(array: np.ndarray, r: Recorder) -> HostArray:
 
 def loadable(array: Any) -> Any:
     """The array in the dtype that a graph computes in; a copy only if it is float16 or byte-swapped."""
-    array = np.asarray(array) if isinstance(array, np.ndarray) else array
+    array = np.asarray(array) if issubclass(type(array), np.ndarray) else array
     dtype = COMPUTED[kinds.OF_CLASS[array.dtype.type]]
     return array if array.dtype == dtype else array.astype(dtype)
 

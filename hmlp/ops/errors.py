@@ -6,6 +6,8 @@ import sys
 import traceback
 import warnings
 
+from hmlp.tape import refuse_replay
+
 _ONE_NUMBER = (
     "this op is given single numbers, such as one coordinate x of a point; for a function of whole points use "
     "hmlp.pairwise(f, X, Y), or pass the function itself as metric= or kernel=; or let op2 give one coordinate's "
@@ -60,6 +62,7 @@ def misuse(message: str, takes_points: bool = False, op: str = "") -> str | None
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the user's line."""
+    refuse_replay("it warns")
     frame, level = sys._getframe(), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "hmlp":
         frame, level = frame.f_back, level + 1

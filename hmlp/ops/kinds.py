@@ -14,6 +14,7 @@ import numpy as np
 
 from hmlp.gate.bfloat16 import is_bfloat16
 from hmlp.gate.host import is_array, on_host
+from hmlp.tape import class_of
 
 Bounds = tuple[int, int]
 
@@ -76,7 +77,7 @@ def of_dtype(dtype: Any, name: str) -> str:
 
 def number(value: Any) -> Any:
     """The value as an instance of a class in `OF_CLASS`, or None if it is no such number."""
-    if type(value) in OF_CLASS:
+    if class_of(value) in OF_CLASS:
         return value
     if isinstance(value, np.ndarray | np.generic) and not is_bfloat16(value):
         plain = value.ndim == 0 and value.dtype.type in OF_CLASS and not np.ma.is_masked(value)
@@ -87,7 +88,7 @@ def number(value: Any) -> Any:
 
 
 def type_of(value: Any) -> Type:
-    kind = OF_CLASS[type(value)]
+    kind = OF_CLASS[class_of(value)]
     return Type(kind, (value, value) if kind == "int" else None)
 
 

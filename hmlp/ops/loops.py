@@ -112,5 +112,5 @@ def with_columns_contiguous(op: Op) -> Op:
             row, column = node.args[-2:]
             is_broadcast = 0 in array.strides  # A copy could be far larger than it is.
             if dependence[row] & {"i", "j"} and dependence.indices(column) and not is_broadcast:
-                values[node.attr] = np.ascontiguousarray(array.mT).mT
+                values[node.attr] = array.mT.astype(array.dtype, order="C", copy=False).mT
     return op._replace(values=tuple(values))

@@ -26,6 +26,7 @@ from hmlp.gate.host import is_array
 from hmlp.ops import code, kinds
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
 from hmlp.ops.recorder import Value
+from hmlp.tape import TrackedArray
 
 _ATOMS = {*kinds.OF_CLASS, str, bytes, type(None), type(...), type(NotImplemented), np.ufunc, range, slice, UnionType}
 _KEPT = BaseException | enum.Enum | numbers.Number | str | np.generic  # These, and their classes, stay as they are.
@@ -114,7 +115,7 @@ class Mirror:
             return self.proxy(value, self._standins[id(value)])
         if _is_users_function(source):
             return self._function(value, source)
-        if cls in (np.ndarray, np.memmap, np.matrix):
+        if cls in (np.ndarray, np.memmap, np.matrix, TrackedArray):
             return self.array(widened(value) if is_bfloat16(value) else value)
         if issubclass(cls, np.generic) and is_bfloat16(value):
             return np.float32(value)

@@ -13,6 +13,7 @@ from hmlp.ops.builder import FALSE, TRUE, Builder
 from hmlp.ops.errors import Untraceable
 from hmlp.ops.kinds import COMPUTED, FLOAT64, INT64, RANGE, UINT64, Bounds, Type
 from hmlp.ops.limits import MAX_NODES, MAX_PATHS
+from hmlp.tape import class_of, step
 
 IMPURE = "it takes different steps each time that it is called"
 
@@ -30,7 +31,7 @@ class Value:
 
 
 def kind_of(x: Any) -> str:
-    return x._kind if isinstance(x, Value) else kinds.OF_CLASS[type(x)]
+    return x._kind if isinstance(x, Value) else kinds.OF_CLASS[class_of(x)]
 
 
 def type_of(x: Any) -> Type:
@@ -52,6 +53,16 @@ def recorder_of(*args: Any) -> Recorder | None:
         if isinstance(x, Value):
             return x._recorder
     return None
+
+
+@step
+def _converted(number: Any, dtype: np.dtype) -> Any:
+    return dtype.type(number) if dtype.kind in "fc" else np.asarray(number).astype(dtype)[()]
+
+
+@step
+def _differ(x: np.generic, y: np.generic) -> bool:
+    return x.data.tobytes() != y.data.tobytes()
 
 
 class Recorder(Builder):
@@ -132,7 +143,7 @@ class Recorder(Builder):
         Never shared for being equal, so a graph's structure does not depend on a float's value: only
         for being the same object, or for coming at the same point of a replay.
         """
-        scalar = type(source) in kinds.OF_CLASS
+        scalar = class_of(source) in kinds.OF_CLASS
         identity: Hashable = id(source), tag
         position = identity
         if scalar or source.shape:  # A 0-d device array is read once, ahead of the replays.
@@ -142,10 +153,10 @@ class Recorder(Builder):
         if slot is None:
             slot = len(self.values)
             self.values.append(make(source))
-        elif scalar and make(source).tobytes() != self.values[slot].tobytes():
+        elif scalar and _differ(make(source), self.values[slot]):
             self.refuse(IMPURE)
         self._slots[position] = slot
-        if type(source) is float or not scalar:
+        if class_of(source) is float or not scalar:
             self._slots[identity] = slot
             self._alive.append(source)
         return slot
@@ -159,9 +170,8 @@ class Recorder(Builder):
 
     def lift(self, value: Any, dtype: np.dtype) -> int:
         """A plain number as a node, converted as by `astype`."""
-        if kinds.OF_CLASS[type(value)] not in RANGE:
-            convert: Any = dtype.type if dtype.kind in "fc" else lambda x: np.asarray(x).astype(dtype)[()]
-            return self.emit("param", dtype, (), self.slot(value, dtype, convert))
+        if kinds.OF_CLASS[class_of(value)] not in RANGE:
+            return self.emit("param", dtype, (), self.slot(value, dtype, lambda x: _converted(x, dtype)))
         value = int(value)
         if dtype.kind in "iu":
             low, high = RANGE[kinds.OF_CLASS[dtype.type]]

@@ -20,6 +20,7 @@ from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
 from hmlp.ops.vector_functions import builtin_reduction, undispatched
+from hmlp.tape import TrackedArray, as_step
 
 # The ufunc that matches each of math's functions.
 MATH: dict[Any, str] = (
@@ -74,7 +75,7 @@ def _as_ufunc(function: Any, name: str) -> Callable[..., Any]:
         rounds = name in ("floor", "ceil", "trunc")
         if recorder_of(*args) is None:
             try:
-                return function(*args)
+                return as_step(function, *args)
             except (ValueError, OverflowError, ZeroDivisionError):
                 return float(compute(*map(np.float64, args)))
         if rounds and args[0]._kind in RANGE:
@@ -142,7 +143,7 @@ def _cast(cls: type, *args: Any, **options: Any) -> Any:
     """A call of a scalar class."""
     r, kind, dtype = recorder_of(*args), kinds.OF_CLASS[cls], np.dtype(cls)
     if r is None:
-        return cls(*args, **options)
+        return as_step(cls, *args, **options)
     if len(args) == 2 and dtype.kind == "c" and all(np.dtype(kind_of(x)).kind != "c" for x in args):
         part = np.finfo(dtype).dtype.name
         return r.symbol(r.complex(r.force(args[0], part), r.force(args[1], part)), kind)
@@ -263,6 +264,8 @@ class Tracing(Mirror):
     def array(self, value: Any) -> Any:
         if self._sealed:
             return captured.Sealed(self._recorder, value, (None,) * value.ndim)
+        if type(value) is TrackedArray:  # The op may read it, so a replay must find the same contents.
+            value = np.asarray(value)
         if isinstance(value, np.ndarray):
             return captured.host_array(value, self._recorder) if value.ndim else value
         whole = captured.Selection(self._recorder, value, (None,) * len(value.shape))

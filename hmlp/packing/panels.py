@@ -21,6 +21,7 @@ from hmlp.jit import raw
 from hmlp.jit.compiled import entry_point, internal
 from hmlp.jit.cpu import host
 from hmlp.microkernels.frame import OVERRUN
+from hmlp.tape import step
 
 _BAND = 8  # Source rows read side by side: few enough for the hardware prefetcher and for L1's ways.
 
@@ -134,6 +135,7 @@ def packer() -> Any:
     return entry_point(_pack)
 
 
+@step
 def prepack(array: np.ndarray, lanes: int = 0) -> np.ndarray:
     """The rows of a 2-D array of native numbers as (slivers, depth, lanes). By default, for `Operand.packed`."""
     assert array.dtype.isnative and array.dtype.char not in ("e" if lanes else "eFD"), array.dtype

@@ -11,8 +11,10 @@ import numpy as np
 
 from hmlp.pairs.metric import Metric
 from hmlp.pairs.points import magnitudes
+from hmlp.tape import step
 
 
+@step
 def safe_range(dtype: np.dtype, power: float = 2, w: np.ndarray | None = None) -> tuple[float, float]:
     """The `magnitudes` of coordinates within which weighted sums of powers of differences stay normal numbers."""
     lightest, heaviest = (1.0, 1.0) if w is None else magnitudes(w[None])

@@ -12,6 +12,7 @@ import numpy as np
 from hmlp.gate.arrays import Array, as_points, same_device
 from hmlp.ops.limits import LONGEST_FLOAT32_SUM
 from hmlp.programs.batches import Batch
+from hmlp.tape import step
 
 CENTRE_SAMPLE = 31  # The median of this many points lies about a quarter of a deviation from the true one.
 
@@ -88,6 +89,7 @@ def central_point(points: Array, dtype: np.dtype) -> np.ndarray:
     return np.where(np.isfinite(middle), middle, 0)
 
 
+@step
 def magnitudes(points: Array) -> tuple[float, float]:
     """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
     if points.dtype.kind != "f":

@@ -20,6 +20,7 @@ from hmlp.ops.rewrite import total_of
 from hmlp.packing.panels import prepack
 from hmlp.problem.problem import Absence, Opened, Problem, Shape, Sink
 from hmlp.problem.sinks import folding, merge_into
+from hmlp.tape import as_step, full
 
 
 @dataclass(slots=True)
@@ -95,10 +96,10 @@ class _RowStates:
         parts, m, columns = shape
         count, size = m // lanes + 1, start.itemsize
         if in_slivers:
-            self.memory = np.full((parts, count, columns, lanes), start)
-            self.view = as_strided(self.memory, shape, (0, columns * size, lanes * size))
+            self.memory = full((parts, count, columns, lanes), start[()], start.dtype)
+            self.view = as_step(as_strided, self.memory, shape, (0, columns * size, lanes * size))
         else:
-            self.memory = np.full((parts, 1, columns, (count + 1) * lanes), start)
+            self.memory = full((parts, 1, columns, (count + 1) * lanes), start[()], start.dtype)
             self.view = self.memory[:, 0].swapaxes(1, 2)
 
     def pieces(self, out: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -113,7 +114,7 @@ class _RowStates:
     def scale(self, factors: np.ndarray) -> None:
         """By one for each (part, i)."""
         parts, count, _, lanes = self.memory.shape
-        padded = np.ones((parts, count * lanes))
+        padded = full((parts, count * lanes), 1, F64)
         padded[:, : factors.shape[1]] = factors
         self.memory *= padded.reshape(parts, count, 1, lanes)
 
@@ -137,7 +138,7 @@ class Softmax(Weigh):
     def open(self, problem: Problem, ending: Ending, lanes: int, parts: int) -> Opened:
         states, m = self._states(problem, ending, lanes, parts), len(self.out[0])
         opened, score = self._opened(problem, ending, states), problem.algebra.finish.graph.dtypes[0]
-        peaks, sums = np.full((parts, m + lanes, 1), np.finfo(score).min, score), np.zeros((parts, m + lanes, 1))
+        peaks, sums = full((parts, m + lanes, 1), np.finfo(score).min, score), full((parts, m + lanes, 1), 0, F64)
 
         def close() -> None:
             assert opened.close is not None

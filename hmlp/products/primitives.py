@@ -19,10 +19,12 @@ from hmlp.problem.problem import Problem
 from hmlp.products.arguments import Product, check_product, check_products, check_types, is_list_batch, opC, opN, opT
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list, pose
 from hmlp.products.strassen import by_strassen, term_dtype
+from hmlp.reuse import reusing
 
 __all__ = ["add", "gkmm", "gkrm", "mul", "opC", "opN", "opT"]
 
 
+@reusing
 def gkmm(
     trans_a: str,
     trans_b: str,
@@ -99,6 +101,7 @@ def gkmm(
     return _run(trans_a, trans_b, A, B, out, ops, accumulate, by_strassen if strassen else None)
 
 
+@reusing
 def gkrm(
     trans_a: str,
     trans_b: str,

@@ -19,6 +19,7 @@ from hmlp.programs.listed import Listed, refuse_batch
 from hmlp.programs.monoids import MONOIDS
 from hmlp.programs.parts import in_parts
 from hmlp.programs.program import program_of, traced
+from hmlp.reuse import reusing
 
 _ALL_BINS = 1 << 21  # Of all the blocks of a histogram's rows, unless there are more in its result.
 
@@ -80,6 +81,7 @@ class Histogram:
         object.__setattr__(self, "edges", edges)
 
 
+@reusing
 def pairwise(
     f: Any,
     X: Any,

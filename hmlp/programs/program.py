@@ -35,6 +35,7 @@ from hmlp.problem.problem import Problem, depthless
 from hmlp.problem.sinks import Store
 from hmlp.programs.batches import Batch, Side
 from hmlp.run import run
+from hmlp.tape import step
 
 _WORTH_A_TABLE = 12  # Instructions, beyond loads.
 _WHAT_WORKS = (
@@ -88,6 +89,12 @@ def without_sure_checks(r: Recorder, roots: Sequence[int], counts: Mapping[str, 
     return substituted(r, roots, sure)
 
 
+@step
+def _has_exact_inverse(divisor: float) -> bool:
+    fraction, exponent = math.frexp(divisor)
+    return fraction == 0.5 and abs(exponent) < 100
+
+
 class Program:
     """`members` are the function's results, each a symbol or a `Vector`. Stages add their nodes to `r`."""
 
@@ -135,7 +142,9 @@ class Program:
             return value
         if value.side not in self._arrays:
             array = loadable((self.batch.x if value.side == "row" else self.batch.y).flat)
-            self._arrays[value.side] = np.asfortranarray(array) if value.length <= MAX_UNROLLED else array
+            self._arrays[value.side] = array.astype(
+                array.dtype, order="F" if value.length <= MAX_UNROLLED else "K", copy=False
+            )
         return self._arrays[value.side]
 
     def side_of(self, node: int) -> str | None:
@@ -175,10 +184,7 @@ class Program:
         if op != "divide" or dtype.kind != "f" or r.nodes[args[1]][0] != "param":
             return node
         divisor = r.values[r.nodes[args[1]][3]]
-        fraction, exponent = math.frexp(divisor)
-        return (
-            r.math("multiply", args[0], r.lift(1 / divisor, dtype)) if fraction == 0.5 and abs(exponent) < 100 else node
-        )
+        return r.math("multiply", args[0], r.lift(1 / divisor, dtype)) if _has_exact_inverse(divisor) else node
 
     def rewritten(self, roots: Sequence[int], change: Any) -> list[int]:
         """The roots, with each node replaced by `change` of it, after its arguments have been."""

@@ -25,6 +25,7 @@ from hmlp.programs.monoids import MONOIDS, Monoid, State
 from hmlp.programs.program import Program
 from hmlp.programs.stages import SecondProduct, posed
 from hmlp.run import run
+from hmlp.tape import empty, full
 
 _HINT = "pass a reduce, which forms no matrix"
 _HEADROOM = 2.0**40  # More than the number of terms in a sum.
@@ -89,7 +90,7 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
         if r.nodes[node][3] in program.dependence[second.element._node]
     ]
     kept = list(dict.fromkeys([*second.values, *used, program.j]))
-    tables = {node: np.empty(len(out), r.dtype(node)) for node in kept}
+    tables = {node: empty(len(out), r.dtype(node)) for node in kept}
     _store(program, kept, list(tables.values()))
     looked_up = {node: program.load(table, pair) for node, table in tables.items()}
     inputs = {node: looked_up[node] for node in used} | {program.p: place}
@@ -230,7 +231,7 @@ def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     vector = value if type(value) is Vector else Vector(value, 1)
     number, real = type(monoid.identity[0]), monoid.identity[0].real.dtype
     out, second = allocate((rows, len(vector)), number), SecondProduct(program, vector, reserved=1)
-    peaks, sums = np.zeros((2, rows, 1))
+    peaks, sums = full((2, rows, 1), 0, np.float64)
     share = r.symbol(r.emit("input", real, (), "x0"), kinds.OF_CLASS[real.type])
 
     def average(element: Any, means: np.ndarray) -> None:
@@ -307,9 +308,9 @@ def histogram(program: Program, edges: np.ndarray) -> Any:
     counted: Any = np.where((edges[0] <= value) & (value <= edges[-1]), place, 0)  # Plain enough for bounds to see.
     weights = [program.r.force(weight, "float64") for weight in members[1:]]
     check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins")
-    bins = np.zeros((len(batch.owners), len(edges) + 1), np.float64 if weights else np.int64)
+    bins = full((len(batch.owners), len(edges) + 1), 0, np.float64 if weights else np.int64)
     run(posed(program, [counted._node, *weights], Tally(bins)))
-    totals = np.zeros((batch.count, len(edges) - 1), bins.dtype)
+    totals = full((batch.count, len(edges) - 1), 0, bins.dtype)
     with np.errstate(all="ignore"):
         np.add.at(totals, batch.owners, bins[:, 1:-1])
     return batch.by_members(totals)

@@ -15,6 +15,7 @@ from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.products.arguments import Product, cast_for_out, check_products, is_list_batch, opN
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list
+from hmlp.reuse import reusing
 from hmlp.run import run
 from hmlp.semirings import boolean, logspace, tropical
 from hmlp.semirings.common import Types
@@ -62,6 +63,7 @@ SEMIRINGS = {
 }
 
 
+@reusing
 def matmul(
     A: ArrayLike, B: ArrayLike, semiring: str = "plus_times", *, out: Any = None, return_arg: bool = False
 ) -> Any:
