@@ -75,8 +75,9 @@ def against_scipy(metric: str, n: int, target: float, kind: str = "float64", **p
 
 
 def one_row(metric: str) -> Race:
+    target = 1 if metric == "cosine" else None
     x, Y = np.split(np.random.default_rng(0).random((100_001, 128)), [1])
-    return Race(lambda: hmlp.cdist(x, Y, metric), [Peer("SciPy", lambda: distance.cdist(x, Y, metric))])
+    return Race(lambda: hmlp.cdist(x, Y, metric), [Peer("SciPy", lambda: distance.cdist(x, Y, metric), target)])
 
 
 def against_scikit_learn(metric: str, d: int) -> Race:

@@ -7,6 +7,7 @@ roundoff and N = |a|² + |b|², the computed expansion differs from the true squ
     d u N     from the two norms
     d u N     from the product, as 2 |a| |b| <= N
     5 u N     from adding them up
+    8 u N     from rounding a bound that is made of these
 
 and by what underflows, which is less than 4 d times the least normal number.
 """
@@ -19,15 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import native
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Op
-from hmlp.pairs.measure import Points
-from hmlp.pairs.metric import Metric, algebra_of
-from hmlp.pairs.points import central_point
-from hmlp.problem.problem import Operand, Problem, Sink
-from hmlp.problem.sinks import Nearest, Store
-from hmlp.run import run
+from hmlp.pairs.metric import Metric, algebra_of, with_tables
+from hmlp.pairs.operands import Points, Reader, sums_of_squares
+from hmlp.pairs.points import CENTRE_SAMPLE, central_point, sample
+from hmlp.problem.pairing import Pairing
+from hmlp.problem.problem import Operand
 
 
 class Expansion:
@@ -35,46 +34,48 @@ class Expansion:
 
     def __init__(self, Y: Points, w: np.ndarray | None, dtype: np.dtype) -> None:
         self.Y, self.dtype = Y, dtype
-        self.origin = central_point(Y.array, Y.dtype)
+        self.origin = central_point(sample(Y, CENTRE_SAMPLE).values(), Y.dtype)
         self.scales = None if w is None else np.sqrt(w)
         dimension, info = len(self.origin), np.finfo(dtype)
         self.error = (dimension + 16) * float(info.eps)  # The bound above, as a fraction of N.
         self.underflow = 4 * dimension * float(info.smallest_normal)
-        self._prepares: dict[np.dtype, Op] = {}
+        self._prepares: dict[Reader, Op] = {}
         self.y_norms = self.norms(Y)
 
     def operand(self, points: Points) -> Operand:
-        origin, scales, widen, narrow = self.origin, self.scales, points.dtype.type, self.dtype.type
+        origin, scales, read, narrow = self.origin, self.scales, points.reader, self.dtype.type
 
         def element(x: Any, i: Any, p: Any) -> Any:
-            return narrow(widen(x) - origin[p] if scales is None else (widen(x) - origin[p]) * scales[p])
+            return narrow(read(x) - origin[p] if scales is None else (read(x) - origin[p]) * scales[p])
 
-        given = native(points.array.dtype)
-        if given not in self._prepares:
-            self._prepares[given] = prepare_op(element, (given,))
-        return Operand((points.array,), self._prepares[given])
+        if read not in self._prepares:
+            self._prepares[read] = prepare_op(element, [source.dtype for source in points.sources])
+        return Operand(points.sources, self._prepares[read])
 
     def norms(self, points: Points) -> np.ndarray:
-        norms, zero = np.empty((1, len(points)), self.dtype), np.zeros((1, len(self.origin)), self.dtype)
-        algebra = algebra_of(Metric(lambda _, b: b * b), self.dtype, self.dtype)
-        run(Problem(algebra, Operand((zero,)), self.operand(points), Store((norms,))))
-        return norms[0]
+        return sums_of_squares(self.operand(points), self.dtype)
 
     def may_overflow(self, norms: np.ndarray) -> np.ndarray:
         """Without weights, a norm is NaN only for a point whose distances are all NaN, which does no harm."""
         limit = np.finfo(self.dtype).max / 8
         return norms > limit if self.scales is None else ~(norms <= limit)
 
-    def run(self, X: Points, Y: Points, finish: Callable[..., Any], sink: Sink, dtype: Any = None) -> None:
-        """Gives the sink `finish(a·b, i, j)`."""
+    def pairing(self, X: Points, finish: Callable[..., Any], dtype: Any = None) -> Pairing:
+        """`finish(a·b, i, j)`."""
         algebra = algebra_of(Metric(mul, opkernel=finish), self.dtype, self.dtype, dtype)
-        run(Problem(algebra, self.operand(X), self.operand(Y), sink, domain=sink.domain))
+        return Pairing(with_tables(algebra), self.operand(X), self.operand(self.Y))
 
-    def candidates(self, X: Points, count: int, skip: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, `count` indices into Y, and a squared distance that no other point is below."""
+    def ranking(self, X: Points) -> Pairing:
+        """Half the squared distance, less what depends on the query alone."""
         halves = self.y_norms * ((1 - self.error) / 2)
-        sink = Nearest(np.empty((len(X), count), self.dtype), np.empty((len(X), count), np.int64), skip)
-        self.run(X, self.Y, lambda v, i, j: halves[j] - v, sink)
-        norms = self.norms(X).astype(np.float64)
-        bounds = 2 * sink.values[:, -1].astype(np.float64) + (1 - self.error) * norms - self.underflow
-        return sink.indices, np.where(self.may_overflow(norms), 0, np.fmax(bounds, 0))
+        return self.pairing(X, lambda v, i, j: halves[j] - v)
+
+    def bounds(self, X: Points, ranks: np.ndarray) -> np.ndarray:
+        """For each query, a squared distance that no point is below if it has at least that rank."""
+        norms = self.norms(X)
+        bounds = norms * ((1 - self.error) / 2)
+        bounds += ranks
+        bounds *= 2
+        bounds -= self.underflow
+        bounds[self.may_overflow(norms) | ~(bounds > 0)] = 0
+        return bounds.astype(X.dtype, copy=False)

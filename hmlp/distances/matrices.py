@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.distances import repair
+from hmlp.distances import integers, repair
 from hmlp.gate.arrays import Array, native
 from hmlp.gate.outputs import check_out
 from hmlp.pairs.measure import Measure, goes_by_members, measure_for, with_boxsize
@@ -181,6 +181,8 @@ class _Job:
     def fill(self, sink: Store) -> None:
         measure, (a, b) = self.measure, self.measure.pair(self.X, self.Y)
         stored = tuple([native(array.dtype) for array in sink.out])
+        if self.batch is None and (exact := integers.by_products(measure, a, b, stored[0])):
+            return store(sink, lambda: exact.problem(sink))
 
         def direct() -> Problem:
             if self.users and stored == self.dtypes:

@@ -16,13 +16,13 @@ from hmlp.distances.expansion import Expansion
 from hmlp.gate.arrays import native
 from hmlp.gate.overlap import detached
 from hmlp.gkmx.progress import tracking
-from hmlp.ops.algebra import prepare_op
 from hmlp.pairs.euclidean import squared_difference
 from hmlp.pairs.formula import Quadratic
-from hmlp.pairs.measure import Measure, Points
+from hmlp.pairs.measure import Measure
 from hmlp.pairs.metric import Metric, algebra_of
+from hmlp.pairs.operands import Points, of_pairs
 from hmlp.pairs.points import sample
-from hmlp.problem.problem import Operand, Problem
+from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Condense, Store
 from hmlp.run import run
 
@@ -45,8 +45,8 @@ def store_by_products(measure: Measure, X: Points, Y: Points, sink: Store) -> bo
     if not isinstance(Y.array, np.ndarray) or sink.out[0].dtype.kind != "f":
         return False
     same = X is Y
-    Y = Points(detached(Y.array, sink.out), Y.dtype)
-    X = Y if same else Points(detached(X.array, sink.out), X.dtype)
+    Y = Points(detached(Y.array, sink.out), Y.dtype, lengths=Y.lengths)
+    X = Y if same else Points(detached(X.array, sink.out), X.dtype, lengths=X.lengths)
 
     expansion = Expansion(Y, quadratic.w, Y.dtype) if quadratic.least_by_product is None else None
     if _share_of_marks(quadratic, expansion, Y) > _WORTH_GATHERING / 2:
@@ -88,7 +88,7 @@ def _store_with_marks(quadratic: Quadratic, expansion: Expansion | None, X: Poin
         s = total - (v + v)
         return distance(s) if (_KEPT * s > total + tiny) & (s <= huge) else _MARK
 
-    expansion.run(X, Y, finish, sink, dtype)
+    run(expansion.pairing(X, finish, dtype).problem(sink))
 
 
 def _repair(measure: Measure, X: Points, Y: Points, sink: Store, rows: np.ndarray) -> None:
@@ -112,16 +112,4 @@ def _repair(measure: Measure, X: Points, Y: Points, sink: Store, rows: np.ndarra
     elif count:
         places = np.flatnonzero(marked)
         i = np.searchsorted(offsets, places, "right") - 1
-        block.flat[places] = _of_pairs(measure, X, Y, rows[i], columns[i] + places - offsets[i])
-
-
-def _of_pairs(measure: Measure, X: Points, Y: Points, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-    """The distances of marked pairs, to the bit as the direct sum gives them: each difference's from 0."""
-    quadratic, ops, dimension = measure.formula.quadratic, measure.formula.ops, Y.array.shape[1]
-    if quadratic is not None and quadratic.least_by_product is not None:
-        ops = Metric(squared_difference(None), opkernel=quadratic.distance)
-    algebra, real = algebra_of(ops, Y.dtype, Y.dtype, measure.dtype), Y.dtype.type
-    difference = prepare_op(lambda x: real(x[1]) - real(x[0]), (native(X.array.dtype), native(Y.array.dtype)))
-    zero, values = Operand((np.zeros((1, dimension), Y.dtype),)), np.empty((1, len(i)), measure.dtype)
-    run(Problem(algebra, zero, Operand((X.array, Y.array), difference, (i, j)), Store((values,))))
-    return values[0]
+        block.flat[places] = of_pairs(measure.algebra(X, Y), X, rows[i], Y, columns[i] + places - offsets[i])

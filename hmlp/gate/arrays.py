@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.bfloat16 import BFLOAT16, bits_of, is_bfloat16
 from hmlp.gate.device import adopt
-from hmlp.gate.host import is_on_cuda, numeric, on_host
+from hmlp.gate.host import converted, is_on_cuda, numeric, on_host
 
 Array = Any  # A numpy.ndarray or, where a function runs on a GPU, a cupy.ndarray.
 
@@ -24,7 +25,20 @@ def as_array(x: Any, name: str, *, device: bool = False) -> Array:
 
 def as_points(x: Any, name: str, *, device: bool = False) -> Array:
     """As `as_array`, for an argument whose rows are points."""
-    x = as_array(x, name, device=device)
+    return _of_points(as_array(x, name, device=device), name)
+
+
+def as_stored_points(x: Any, name: str) -> np.ndarray:
+    """The same on the host, but that bfloat16 stays as it is, as `BFLOAT16`."""
+    if not is_bfloat16(x):
+        return as_points(x, name)
+    array = converted(x, name)
+    if is_bfloat16(array):
+        array = bits_of(array).astype(np.uint16, copy=False).view(BFLOAT16)
+    return _of_points(array, name)
+
+
+def _of_points(x: Array, name: str) -> Array:
     if x.ndim != 2:
         remedy = f"; use {name}[None] for one point or {name}[:, None] for points with one coordinate"
         message = f"{name} must be 2-D, with one point in each row, but has shape {x.shape}"

@@ -37,6 +37,11 @@ def bits_of(array: np.ndarray) -> np.ndarray:
     return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder))
 
 
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """Real numbers as `BFLOAT16`, in C order, cut short and not rounded."""
+    return (array.astype(np.float32, order="C").view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
+
+
 def widened(array: np.ndarray) -> np.ndarray:
     """The same numbers in a read-only float32 array, since writing to a copy would be lost. Broadcast axes stay so."""
     stored = bits_of(array)[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

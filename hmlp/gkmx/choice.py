@@ -24,7 +24,7 @@ from hmlp.problem.problem import Operand, Problem, Shape
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
 SHAPED_WORK = 1 << 22  # Pays for compiling a kernel that fits a thin problem.
-_FEW_ROWS = 6
+_FEW_ROWS = 6  # Up to here, one more instruction for each row costs less than a second pass over the lanes.
 
 
 class Costs(NamedTuple):

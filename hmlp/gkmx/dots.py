@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from hmlp.jit.ir import I32
 from hmlp.microkernels.math.dots import Instruction
 from hmlp.ops.builder import Builder
 from hmlp.ops.graph import Algebra, Graph, Op, operand_name
+from hmlp.ops.limits import CACHED_TRACES
 from hmlp.problem.problem import Operand, Problem
 
 LEAST_TERMS = 1 << 15  # Fewer take less time than restating the problem does.
@@ -56,6 +57,7 @@ def in_words(problems: Sequence[Problem]) -> Sequence[Problem]:
     return [restated(problem) if problem.a.arrays[0].itemsize == 1 else problem for problem in problems]
 
 
+@lru_cache(CACHED_TRACES)
 def _step_on_words(step: Graph) -> Graph | None:
     """If the step is v + a * b, on bytes that are cast to v's integer dtype: a step that says so in one node.
 

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.gate.arrays import as_array, as_points, native
+from hmlp.gate.arrays import as_array, as_points, as_stored_points, native
 from hmlp.gate.outputs import allocate
+from hmlp.neighbors.checks import dtype_name, like, refuse_nan
+from hmlp.neighbors.index import Index
 from hmlp.neighbors.selection import Search
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed
-from hmlp.packing.panels import prepack
-from hmlp.pairs.measure import ARRAY_PARAMETERS, Measure, Points, goes_by_members, measure_for, with_boxsize
+from hmlp.pairs.measure import ARRAY_PARAMETERS, goes_by_members, measure_for, with_boxsize
 from hmlp.pairs.metric import Choice, FunctionMetric, Metric
-from hmlp.pairs.points import first_row_where, point_batch, point_sets
+from hmlp.pairs.operands import Points
+from hmlp.pairs.points import point_batch, point_sets
 from hmlp.pairs.results import HALF_LIMIT, rounded
-from hmlp.pairs.wide import is_wide
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Within
 from hmlp.programs.batches import Batch, is_batch
@@ -123,9 +124,10 @@ def radius_neighbors(
 
 
 class Neighbors:
-    """Points that are checked and laid out once, for many exact searches.
+    """Points that are checked and copied once, for many exact searches. `add` appends more, and `len` counts them.
 
-    It keeps its own copy of the points, can be pickled, and can be searched from several threads at once.
+    Float16, bfloat16 and 8-bit points stay as narrow as they are. It can be pickled, and several threads can use
+    it at once.
 
     Parameters
     ----------
@@ -146,29 +148,54 @@ class Neighbors:
     __module__ = "hmlp"  # Pickles name the class by its public path.
 
     def __init__(self, Y: ArrayLike, metric: Choice = "euclidean", *, boxsize: Any = None, **params: Any) -> None:
-        points = as_points(Y, "Y")
-        self._points = points.astype(native(points.dtype), order="C")
-        self._metric = metric
-        self._params = {
+        self._build(Y, metric, with_boxsize(params, boxsize))
+
+    def _build(self, Y: ArrayLike, metric: Choice, params: dict[str, Any], first: int | None = None) -> None:
+        points = as_stored_points(Y, "Y")
+        points = points.astype(native(points.dtype), order="C")
+        copies = {
             name: as_array(value, name).copy()
+            for name, value in params.items()
             if name in (*ARRAY_PARAMETERS, "boxsize") and value is not None
-            else value
-            for name, value in with_boxsize(params, boxsize).items()
         }
-        self._searches: dict[tuple[np.dtype, bool], Search] = {}
-        refuse_nan(metric, "Y", self._points)
-        self._search(self._points)
+        self._index = Index(points, metric, params | copies, refuse_nan(metric, "Y", points), first)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The layout suits only this machine, so it is made again on loading.
-        return object.__new__, (type(self),), (self._points, self._metric, self._params)
+        # All else is derived again on loading. A pickle from before `add` existed lacks the last member.
+        points, first, _ = self._index.snapshot()
+        return object.__new__, (type(self),), (points, self._index.metric, self._index.params, first)
 
-    def __setstate__(self, state: tuple[np.ndarray, Choice, dict[str, Any]]) -> None:
-        Neighbors.__init__(self, state[0], state[1], **state[2])
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._build(*state)
 
     def __repr__(self) -> str:
-        count, dimension = self._points.shape
-        return f"<Neighbors: {count} {self._points.dtype} points of dimension {dimension}, {self._metric!r}>"
+        form, metric = self._index.form, self._index.metric
+        return f"<Neighbors: {len(self)} {dtype_name(form.dtype)} points of dimension {form.shape[1]}, {metric!r}>"
+
+    def __len__(self) -> int:
+        return self._index.count
+
+    def add(self, Y: ArrayLike) -> None:
+        """Append points, whose indices follow the old ones. It takes time for the new points alone.
+
+        Searches then equal those of a new index of all the points, but that a default `V` or `VI` keeps its
+        first estimate. A search that runs meanwhile sees all of the new points or none.
+
+        Parameters
+        ----------
+        Y : array_like of shape (n, d)
+            Of a dtype whose values the index's own holds exactly. After an error the index is as it was.
+
+        Examples
+        --------
+        >>> import hmlp
+        >>> index = hmlp.Neighbors([[0, 0], [3, 4]])
+        >>> index.add([[6, 8]])
+        >>> len(index), index.knn([[6, 7]])
+        (3, (array([[1.]]), array([[2]])))
+        """
+        if len(points := like(self._index.form, Y, self._index.metric)):
+            self._index.add(points)
 
     def knn(self, X: ArrayLike | None = None, k: int = 1, *, mask: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """As ``hmlp.knn(X, Y, k, mask=mask)``; without X, as ``hmlp.knn(Y, k=k)``."""
@@ -179,60 +206,37 @@ class Neighbors:
         return _within(*self._queries(X), radius, mask_op(mask))
 
     def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
+        index = self._index
         if X is None:
-            search = self._search(self._points)
+            search = index.search(None)
             return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
-        x, _ = point_sets(X, self._points)
-        refuse_nan(self._metric, "X", x)
-        search = self._search(x)
-        return search, search.measure.points(x), None
-
-    def _search(self, X: np.ndarray) -> Search:
-        """The queries' dtype, and whether they are wide, have a say in how the points are measured."""
-        kind = X.dtype, is_wide(X)
-        if kind not in self._searches:
-            Y = self._points
-            measure = measure_for(self._metric, self._params, X, Y, (Y,))
-            # Only among bool points does the queries' dtype matter other than through these two.
-            alike = [
-                search.Y
-                for search in self._searches.values()
-                if (search.measure.dtype, search.measure.coordinates) == (measure.dtype, measure.coordinates)
-            ]
-            self._searches[kind] = Search(measure, alike[0] if alike and Y.dtype != bool else _laid_out(measure, Y))
-        return self._searches[kind]
+        x, width = as_points(X, "X"), index.form.shape[1]
+        if x.shape[1] != width:
+            raise ValueError(
+                f"X must have the same number of coordinates as the index, {width}, but has shape {x.shape}"
+            )
+        if isinstance(index.metric, str) and not index.params:
+            x = _as_bytes(x, index.form.dtype)
+        known, search = refuse_nan(index.metric, "X", x), index.search(x)
+        return search, search.measure.points(x, known), None
 
 
-def _laid_out(measure: Measure, Y: np.ndarray) -> Points:
-    points = measure.points(Y)
-    points.cloud.is_kept = True
-    if measure.formula.unguarded is not None:
-        points.scan()
-    is_read_as_it_is = points.dtype == points.array.dtype and not isinstance(measure.formula.ops, FunctionMetric)
-    if is_read_as_it_is and points.dtype.char not in "eFD":
-        points.packed = prepack(points.array)
-    return points
+def _as_bytes(X: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Integer queries, such as a list gives, in the dtype of an index of bytes if they fit. No result changes."""
+    if dtype.char in "bB" and X.dtype.kind in "iu" and X.itemsize > 1 and np.array_equal(X, narrow := X.astype(dtype)):
+        return narrow
+    return X
 
 
 def _single_use(
     X: ArrayLike, Y: ArrayLike | None, metric: Choice, params: dict[str, Any]
 ) -> tuple[Search, Points, np.ndarray | None]:
     x, y = point_sets(X, Y)
-    refuse_nan(metric, "X", x)
-    if y is not x:
-        refuse_nan(metric, "Y", y)
+    x_known, y_known = refuse_nan(metric, "X", x), None if y is x else refuse_nan(metric, "Y", y)
     measure = measure_for(metric, params, x, y, (y,))
-    queries, points = measure.pair(x, y)
+    queries = measure.points(x, x_known)
+    points = queries if y is x else measure.points(y, y_known)
     return Search(measure, points), queries, np.arange(len(x), dtype=np.int64) if Y is None else None
-
-
-def refuse_nan(metric: Any, name: str, points: np.ndarray, first_row: int = 0) -> None:
-    """Names the first row with a NaN, unless the metric takes that for a missing value."""
-    if points.dtype.kind not in "fc" or (isinstance(metric, str) and metric.lower() == "nan_euclidean"):
-        return
-    if points.size and np.isnan(points.min()):
-        row = first_row + (first_row_where(np.isnan, points) or 0)
-        raise ValueError(f"{name} has NaN in row {row}; drop or fill that row, or use metric='nan_euclidean'")
 
 
 def checked_k(k: Any, points: int, among_itself: bool) -> int:
@@ -281,7 +285,7 @@ def _nearest_in_batch(
         queries, points = measure.pair(X, Y)
         search = Search(measure, points)
         ranking, dtype = search.ranking(queries, batch, mask)
-        nearest = search.nearest(queries, k, batch.own_columns() if is_alone else None, ranking)
+        nearest = search.nearest(queries, k, batch.own_columns() if is_alone else None, ranking, is_batch=True)
         distances = as_distances(nearest.values, dtype, measure.formula.descending)
         indices = batch.local(nearest.indices)
     return batch.zipped([batch.by_rows(distances), batch.by_rows(indices)])
@@ -290,7 +294,7 @@ def _nearest_in_batch(
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike, mask: Op | None) -> csr_array:
     from scipy.sparse import csr_array
 
-    ranking, dtype = search.ranking(X, mask=mask)
+    ranking, dtype = search.values(X, mask=mask)
     descending = search.measure.formula.descending
     limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
     _refuse_too_many(search, ranking, X, limits)
@@ -348,15 +352,16 @@ def _greatest_rounding_to(halves: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _refuse_too_many(search: Search, ranking: Pairing, X: Points, limits: np.ndarray) -> None:
     """Estimates the result's size from a sample, before a search that could fill the memory."""
     total = len(X) * len(search.Y)
-    is_function = isinstance(search.measure.formula.ops, FunctionMetric)  # Its i and j only find its points.
-    if total <= _PAIRS_THAT_SURELY_FIT or (ranking.algebra.finish.graph.inputs.keys() & {"i", "j"} and not is_function):
+    # Only in a user's Metric do i and j do more than find the points.
+    is_users = search.measure.dtype is None and not isinstance(search.measure.formula.ops, FunctionMetric)
+    if total <= _PAIRS_THAT_SURELY_FIT or (is_users and ranking.algebra.finish.graph.inputs.keys() & {"i", "j"}):
         return
     # Rows drawn at random, as evenly spaced ones would meet themselves far too often when X is Y.
     rng = np.random.default_rng(0)
     rows, columns = (rng.integers(len(points), size=_SAMPLE) for points in (X, search.Y))
     sink = Within(limits[rows], [])
     mask = ranking.mask and reindexed(ranking.mask, {"i": rows, "j": columns})
-    run(Search(search.measure, search.Y[columns]).ranking(X[rows], mask=mask)[0].problem(sink))
+    run(Search(search.measure, search.Y[columns]).values(X[rows], mask=mask)[0].problem(sink))
     pairs = max(0, sum(len(values) for _, _, values in sink.found) - _CHANCE_HITS) * total // _SAMPLE**2
     hint = f"about {pairs:,} pairs are within the radius; use a smaller one, or hmlp.knn"
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)

@@ -16,17 +16,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hmlp.distances import integers
 from hmlp.distances.expansion import Expansion
 from hmlp.gate.outputs import allocate
 from hmlp.gkmx.progress import tracking
+from hmlp.neighbors import least
 from hmlp.ops.graph import Algebra, Op
+from hmlp.ops.rewrite import reindexed
 from hmlp.pairs.formula import Formula, Quadratic
-from hmlp.pairs.measure import Measure, Points
+from hmlp.pairs.measure import Measure
 from hmlp.pairs.metric import Metric, algebra_of
-from hmlp.problem.domains import Ranges
+from hmlp.pairs.operands import Points, of_pairs
+from hmlp.problem.masking import folded_in
 from hmlp.problem.pairing import Pairing
-from hmlp.problem.problem import Problem
-from hmlp.problem.sinks import Nearest, Store
+from hmlp.problem.sinks import Nearest
 from hmlp.programs.batches import Batch
 from hmlp.programs.parts import sort_rows
 from hmlp.run import ran_pruned, run
@@ -38,16 +41,27 @@ FIRST_CHUNK = 96  # Queries, enough to show whether a sieve works on this data.
 
 _LONGEST_FLOAT32_PRODUCT = 8192  # Past it, the error bound is as wide as the gaps between neighbours.
 _CHUNK_CANDIDATES = 1 << 19
+_CHUNK_PAIRS = 1 << 27  # So many may be sifted in vain. In smaller chunks the time in Python would show.
 _TOLERATED_FAILURES = 0.25  # With more, sieving first is no quicker than the direct search alone.
 
 
+class Queries(NamedTuple):
+    points: Points
+    skip: np.ndarray | None  # The j that each leaves out.
+    mask: Op | None
+
+    def part(self, rows: slice | np.ndarray) -> Queries:
+        mask = self.mask and reindexed(self.mask, {"i": rows.start if isinstance(rows, slice) else rows})
+        return Queries(self.points[rows], None if self.skip is None else self.skip[rows], mask)
+
+
 class Candidates(NamedTuple):
-    distances: np.ndarray  # (queries, count)
-    indices: np.ndarray
+    values: np.ndarray  # (queries, count)
+    indices: np.ndarray  # -1 where a query has too few.
     floors: np.ndarray  # (queries,)
 
 
-Sieve = Callable[[Points, np.ndarray | None], Candidates]  # Takes the queries, and the j that each skips.
+Sieve = Callable[[Queries], Candidates]
 
 
 class Search:
@@ -58,12 +72,20 @@ class Search:
         self._expansions: dict[np.dtype, Expansion | None] = {}
 
     def ranking(self, X: Points, batch: Batch | None = None, mask: Op | None = None) -> tuple[Pairing, np.dtype]:
-        """Floats that are less for a nearer point, and the dtype of the metric's own value."""
-        ranking, dtype = self._unmasked_ranking(X, batch)
+        """For `nearest`: as `values`, but that the squared distances of bytes stand for their roots."""
+        if batch is None and integers.root_of(self.measure, X, self.Y):  # No two whole numbers share a root.
+            return integers.squared_distances(X, self.Y)._replace(mask=mask), np.dtype(np.float64)
+        return self.values(X, batch, mask)
+
+    def values(self, X: Points, batch: Batch | None = None, mask: Op | None = None) -> tuple[Pairing, np.dtype]:
+        """The metric in floats, negated if greater is nearer, and the dtype of its own value."""
+        ranking, dtype = self._unmasked(X, batch)
         return ranking._replace(mask=batch.bound(mask) if batch and mask else mask), dtype
 
-    def _unmasked_ranking(self, X: Points, batch: Batch | None) -> tuple[Pairing, np.dtype]:
+    def _unmasked(self, X: Points, batch: Batch | None) -> tuple[Pairing, np.dtype]:
         measure, dtype = self.measure, self.measure.dtype
+        if dtype is not None and batch is None and (ranking := integers.by_products(measure, X, self.Y, dtype, -1)):
+            return ranking, dtype
         if measure.formula.descending:
             measure = Measure(Formula(replace(measure.formula.ops, opkernel=neg)))
         if dtype is not None:
@@ -78,61 +100,74 @@ class Search:
             ranking = measure.pairing(X, self.Y, np.float64, batch=batch)
         return ranking, dtype
 
-    def nearest(self, X: Points, k: int, skip: np.ndarray | None, ranking: Pairing) -> Nearest:
-        algebra, (count, dimension) = ranking.algebra, (ranking.a.shape[0], X.array.shape[1])
-        hint = "ask for fewer neighbours, or pass the queries in parts"
-        indices = allocate((count, k), np.int64, hint=hint)
-        result, done = Nearest(allocate((count, k), algebra.dtypes[0], hint=hint), indices, skip), 0
-        if ranking.ranges is not None or ranking.mask is not None:
+    def nearest(self, X: Points, k: int, skip: np.ndarray | None, ranking: Pairing, is_batch: bool = False) -> Nearest:
+        """The metric's values as `values` has them, and the indices."""
+        shape, hint = (ranking.a.shape[0], k), "ask for fewer neighbours, or pass the queries in parts"
+        indices = allocate(shape, np.int64, hint=hint)
+        result = Nearest(allocate(shape, ranking.algebra.dtypes[0], hint=hint), indices, skip)
+        if is_batch:
             run(ranking.problem(result))
-            return result
-        if ran_pruned(ranking.problem(result)):
-            return result
-        ranking = ranking._replace(clouds=None)
-        with tracking(count * dimension * len(self.Y)):
-            for sieve in self._sieves(X, k, algebra):
-                done += self._sift(sieve, algebra, X[done:], _part(result, slice(done, None)))
-                if done == count:
-                    return result
-            rest = ranking._replace(a=X[done:].operand()) if done else ranking
-            run(rest.problem(_part(result, slice(done, None))))
+        elif root := integers.root_of(self.measure, X, self.Y):
+            if not ran_pruned(ranking.problem(result)):
+                _directly(ranking, result)
+            result.values = root(result.values)
+        elif not ran_pruned(ranking.problem(result)):
+            self._among_all(Queries(X, skip, ranking.mask), ranking, result)
         return result
 
-    def _sift(self, sieve: Sieve, algebra: Algebra, X: Points, result: Nearest) -> int:
-        """Answers queries, in growing chunks, until the sieve proves too few. Gives how many it answered."""
-        done, size = 0, FIRST_CHUNK
-        while done < len(X):
-            queries, sink = X[done : done + size], _part(result, slice(done, done + size))
+    def _among_all(self, queries: Queries, ranking: Pairing, result: Nearest) -> None:
+        (count, k), X, done = result.values.shape, queries.points, 0
+        with tracking(X.array.size * len(self.Y)):
+            for sieve in self._sieves(X, k, ranking.algebra):
+                done = self._sift(sieve, ranking.algebra, queries, done, result)
+                if done == count:
+                    return
+            if done:
+                ranking = self._posed(ranking.algebra, queries.part(slice(done, None)))
+            _directly(ranking, _part(result, slice(done, None)))
+
+    def _posed(self, algebra: Algebra, queries: Queries) -> Pairing:
+        return self.measure.by_algebra(algebra, queries.points, self.Y)._replace(mask=queries.mask)
+
+    def _sift(self, sieve: Sieve, algebra: Algebra, queries: Queries, first: int, result: Nearest) -> int:
+        """Answers queries from `first` on, in growing chunks, until the sieve proves too few. Gives the next one."""
+        done, size = first, FIRST_CHUNK
+        while done < len(queries.points):
+            chunk, sink = queries.part(slice(done, done + size)), _part(result, slice(done, done + size))
             with np.errstate(all="ignore"):
-                failed = _keep_best(sieve(queries, sink.skip), sink)
-            is_futile = len(failed) > _TOLERATED_FAILURES * len(queries)
-            if is_futile and not done:
+                failed = _keep_best(sieve(chunk), sink)
+            is_futile = len(failed) > _TOLERATED_FAILURES * len(chunk.points)
+            if is_futile and done == first:
                 break
             if len(failed):
                 again = _part(sink, failed)
-                problem = self.measure.by_algebra(algebra, queries, self.Y).problem(again)
-                run(problem._replace(a=problem.a.picked(failed)))
+                _directly(self._posed(algebra, chunk.part(failed)), again)
                 sink.values[failed], sink.indices[failed] = again.values, again.indices
-            done += len(queries)
+            done += len(chunk.points)
             if is_futile:
                 break
-            size = max(FIRST_CHUNK, min(64 * size, _CHUNK_CANDIDATES // sink.values.shape[1]))
+            size = max(64 * size, _CHUNK_PAIRS // len(self.Y))
+            size = max(FIRST_CHUNK, min(size, _CHUNK_CANDIDATES // sink.values.shape[1]))
         return done
 
     def _sieves(self, X: Points, k: int, algebra: Algebra) -> Iterator[Sieve]:
         """Those that are worth trying on these queries, the quickest first."""
         formula, dimension = self.measure.formula, X.array.shape[1]
-        quadratic = formula.quadratic
-        count = k + 1 + k // 16 + min(3, dimension // 32)  # The error bound grows with the dimension.
-        if quadratic is None or len(X) < LEAST_QUERIES or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
+        quadratic, needs_no_heap = formula.quadratic, least.suits(len(X), len(self.Y), k)
+        count = 1 if needs_no_heap else k + 1 + k // 16 + min(3, dimension // 32)  # The error grows with d.
+        if quadratic is None or len(self.Y) <= count * LEAST_POINTS_PER_CANDIDATE:
+            return
+        if self.Y.lengths is not None and integers.are_bytes(X, self.Y):
+            yield partial(self._by_products, integers.Angles(self.Y), quadratic, algebra, count)
+        if len(X) < LEAST_QUERIES:
             return
         # Only a bound is wanted of the products, so float32 often serves for float64 points too.
         for dtype in dict.fromkeys([np.dtype(np.float32), self.Y.dtype]):
             fits = LEAST_DIMENSION <= dimension and (dimension <= _LONGEST_FLOAT32_PRODUCT or dtype.itemsize > 4)
             if fits and (expansion := self._expansion(quadratic, dtype)):
-                yield partial(self._by_expansion, expansion, quadratic, algebra, count)
+                yield partial(self._by_products, expansion, quadratic, algebra, count)
         if formula.unguarded and self.measure.is_in_safe_range(X, self.Y):
-            yield partial(self._by_squares, Metric(formula.unguarded.op2), algebra.dtypes[0], k + 1)
+            yield partial(self._by_squares, Metric(formula.unguarded.op2), algebra.dtypes[0], min(count, k + 1))
 
     def _expansion(self, quadratic: Quadratic, dtype: np.dtype) -> Expansion | None:
         if dtype not in self._expansions:
@@ -140,53 +175,60 @@ class Search:
             self._expansions[dtype] = None if expansion.may_overflow(expansion.y_norms).any() else expansion
         return self._expansions[dtype]
 
-    def _by_squares(self, ops: Metric, dtype: np.dtype, count: int, X: Points, skip: np.ndarray | None) -> Candidates:
+    def _by_squares(self, ops: Metric, dtype: np.dtype, count: int, queries: Queries) -> Candidates:
         """Ranks without the square root, which can give two sums the same distance."""
-        sums, indices = np.empty((len(X), count), X.dtype), np.empty((len(X), count), np.int64)
-        algebra = algebra_of(ops, X.dtype, self.Y.dtype)
-        run(self.measure.by_algebra(algebra, X, self.Y).problem(Nearest(sums, indices, skip)))
+        algebra = algebra_of(ops, queries.points.dtype, self.Y.dtype)
+        sums, indices, rest = shortlist(self._posed(algebra, queries), count, queries.skip)
         distances = np.sqrt(sums).astype(dtype, copy=False)
         # Other points with the last sum follow the last candidate, so they cannot enter if that stays last.
         stays_last = ((distances < distances[:, -1:]) | (indices <= indices[:, -1:])).all(axis=1)
-        beyond = np.sqrt(np.nextafter(sums[:, -1], np.inf)).astype(dtype)
-        return Candidates(distances, indices, np.where(stays_last, beyond, distances[:, -1]))
+        beyond = np.where(stays_last, np.fmax(rest, np.nextafter(sums[:, -1], np.inf)), rest)
+        return Candidates(distances, indices, np.sqrt(beyond).astype(dtype))
 
-    def _by_expansion(
-        self,
-        expansion: Expansion,
-        quadratic: Quadratic,
-        algebra: Algebra,
-        count: int,
-        X: Points,
-        skip: np.ndarray | None,
+    def _by_products(
+        self, way: Expansion | integers.Angles, quadratic: Quadratic, algebra: Algebra, count: int, queries: Queries
     ) -> Candidates:
-        indices, bounds = expansion.candidates(X, count, skip)
-        distances = _of_candidates(algebra, X, self.Y, indices)
+        X = queries.points
+        _, indices, rest = shortlist(way.ranking(X)._replace(mask=queries.mask), count, queries.skip)
+        rows, columns = np.arange(len(X)).repeat(count), np.maximum(indices.ravel(), 0, dtype=np.int64)
+        distances = of_pairs(algebra, X, rows, self.Y, columns).reshape(indices.shape)
         # The direct sum, and then the distance, may each be rounded down.
+        bounds, info = way.bounds(X, rest), np.finfo(distances.dtype)
         bounds *= 1 - (X.array.shape[1] + 8) * float(np.finfo(X.dtype).eps)
-        info = np.finfo(distances.dtype)
-        floors = quadratic.floor(bounds) * (1 - 2 * float(info.eps)) - info.smallest_normal
+        floors = quadratic.floor(bounds)
+        floors *= 1 - 2 * float(info.eps)
+        floors -= info.smallest_normal
         return Candidates(distances, indices, floors)
 
 
-def _of_candidates(algebra: Algebra, X: Points, Y: Points, indices: np.ndarray) -> np.ndarray:
-    """Each query's distances to the points of Y that its row of `indices` names."""
-    (queries, count), distances = indices.shape, np.empty(indices.shape, algebra.dtypes[0])
-    # The columns are all the candidates, query after query. Each query meets its own run of them,
-    edges = np.arange(queries + 1, dtype=np.int64)
-    domain = Ranges(edges, edges, np.column_stack([edges[:-1], edges[1:]]) * count)
-    # so no two rows write the same column, and they can share one row of memory.
-    out = np.broadcast_to(distances.ravel(), (queries, distances.size))
-    run(Problem(algebra, X.operand(), Y.operand().picked(indices.ravel()), Store((out,)), domain=domain))
-    return distances
+def _directly(ranking: Pairing, sink: Nearest) -> None:
+    """Goes through all the pairs."""
+    ranking = ranking._replace(clouds=None)
+    if least.suits(len(sink.values), ranking.b.shape[0], sink.values.shape[1]):
+        least.nearest(ranking, sink)
+    else:
+        run(folded_in(ranking.problem(sink)))
+
+
+def shortlist(ranking: Pairing, count: int, skip: np.ndarray | None) -> Candidates:
+    """The least values of a ranking, which are not yet distances."""
+    if count == 1:
+        values, indices, rest = least.with_runner_up(ranking, skip)
+        return Candidates(values[:, None], indices[:, None], rest)
+    shape = ranking.a.shape[0], count
+    sink = Nearest(np.empty(shape, ranking.algebra.dtypes[0]), np.empty(shape, np.int64), skip)
+    _directly(ranking, sink)
+    return Candidates(sink.values, sink.indices, sink.values[:, -1])
 
 
 def _keep_best(candidates: Candidates, sink: Nearest) -> np.ndarray:
     """Writes each query's best candidates into the sink, and gives the rows that are not proved."""
     (distances, indices, floors), k = candidates, sink.values.shape[1]
-    sort_rows(distances, indices)
+    is_whole = indices[:, -1] >= 0
+    if indices.shape[1] > 1:
+        sort_rows(distances, indices)
     sink.values[...], sink.indices[...] = distances[:, :k], indices[:, :k]
-    return np.flatnonzero(~(sink.values[:, -1] < floors))
+    return np.flatnonzero(~(is_whole & (sink.values[:, -1] < floors)))
 
 
 def _part(sink: Nearest, rows: slice | np.ndarray) -> Nearest:

@@ -49,3 +49,6 @@ class Formula(NamedTuple):
     finite_op1: Callable[[Any, Any], Any] | None = None  # A cheaper `op1` for finite coordinates.
     quadratic: Quadratic | None = None
     descending: bool = False  # Whether a greater value means a nearer point.
+    is_product: bool = False  # Whether the value is x·y.
+    # Set if `embed` only divides each point by its length, into this dtype. The packer can do that without a copy.
+    unit_dtype: np.dtype | None = None

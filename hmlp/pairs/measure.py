@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.bfloat16 import BFLOAT16
 from hmlp.gate.box import Box, checked_box
+from hmlp.gate.host import numeric
 from hmlp.ops import kinds
 from hmlp.ops.algebra import prepare_op
 from hmlp.ops.graph import Algebra, Shortcut
@@ -27,55 +29,20 @@ from hmlp.pairs.formula import Formula, Space
 from hmlp.pairs.metric import FunctionMetric, Metric, algebra_of
 from hmlp.pairs.metrics import METRICS, OF_DIFFERENCES
 from hmlp.pairs.names import parameters
-from hmlp.pairs.points import magnitudes, on_host, result_dtype, working_dtype
-from hmlp.pairs.wide import WIDE, is_wide, widened
+from hmlp.pairs.operands import Points, unit_vectors
+from hmlp.pairs.points import on_host, result_dtype, working_dtype
+from hmlp.pairs.scans import Magnitudes
+from hmlp.pairs.wide import WIDE, is_wide
 from hmlp.problem.pairing import Pairing
-from hmlp.problem.problem import Cloud, Operand
 from hmlp.programs.batches import Batch
 from hmlp.programs.program import program_of
 from hmlp.programs.reductions import dtype_of
 from hmlp.programs.stages import paired
+from hmlp.pruning.pairs import MAX_DEPTH
 
 ARRAY_PARAMETERS = {"w": 1, "V": 1, "VI": 2}  # With their numbers of axes.
 
-# Against fewer points than this, the ops that suit all magnitudes cost less than a scan for the magnitudes.
-_WORTH_A_SCAN = 8
 _LARGE_MEMBER = 1 << 26  # Steps. They take some ten times as long as a call from Python.
-
-
-class Points:
-    """A point set as a formula's ops see it."""
-
-    def __init__(self, array: Array, dtype: np.dtype, known: tuple[float, float] | None = None) -> None:
-        self.array, self.dtype = array, dtype
-        self.packed: np.ndarray | None = None
-        self.cloud, self._magnitudes = Cloud(array), known
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Points:
-        return Points(self.array[rows], self.dtype, self._magnitudes)
-
-    def operand(self) -> Operand:
-        """The points are converted to `dtype`, which may be `WIDE`, while they are packed."""
-        given, convert = self.array.dtype, self.dtype.type
-        if given.type is convert:
-            return Operand((self.array,))
-        may_be_wide = self.dtype == WIDE and given.kind in "iu" and given.itemsize == 8
-        return Operand((self.array,), prepare_op(widened if may_be_wide else lambda x: convert(x), (given,)))
-
-    def scan(self) -> tuple[float, float]:
-        if self._magnitudes is None:
-            self._magnitudes = magnitudes(self.array)
-        return self._magnitudes
-
-    def lies_within(self, limits: tuple[float, float], partners: int) -> bool:
-        """Whether the magnitudes are within the limits. False if, for so few partners, it is not worth knowing."""
-        if self._magnitudes is None and partners < _WORTH_A_SCAN <= len(self):
-            return False
-        least, greatest = self.scan()
-        return limits[0] <= least and greatest <= limits[1]
 
 
 @dataclass
@@ -89,14 +56,24 @@ class Measure:
     trace: Callable[..., Algebra] = algebra_of  # Or a function that wraps it.
     box: Box | None = None
 
-    def points(self, array: Array) -> Points:
+    def points(self, array: Array, known: Magnitudes | None = None) -> Points:
+        """`array` may be `BFLOAT16`. `known` are its magnitudes."""
+        formula = self.formula
+        # A tree, which is for few dimensions, needs the coordinates themselves.
+        is_read_in_place = isinstance(array, np.ndarray) and array.shape[1] > MAX_DEPTH and self.columns is None
+        if is_read_in_place and formula.unit_dtype is not None:
+            return unit_vectors(array, formula.unit_dtype)
+        if array.dtype == BFLOAT16 and (
+            formula.embed or isinstance(formula.ops, FunctionMetric) or not is_read_in_place
+        ):
+            array = numeric(array, "the points")
         if self.columns is not None:
             array = array.take(self.columns, axis=1)
-        if self.formula.embed is not None:
-            array = self.formula.embed(array)
+        if formula.embed is not None:
+            array, known = formula.embed(array), None
         elif self.coordinates is not None:
-            return Points(array, self.coordinates)
-        return Points(array, native(array.dtype))
+            return Points(array, self.coordinates, known)
+        return Points(array, np.dtype(np.float32) if array.dtype == BFLOAT16 else native(array.dtype), known)
 
     def pair(self, X: Array, Y: Array) -> tuple[Points, Points]:
         a = self.points(X)
@@ -132,8 +109,7 @@ class Measure:
         return pairing._replace(clouds=(a.cloud, b.cloud)) if batch is None or batch.count == 1 else pairing
 
     def by_algebra(self, algebra: Algebra, a: Points, b: Points) -> Pairing:
-        shortcut = self._shortcut if b.packed is None else None
-        return Pairing(algebra, a.operand(), b.operand()._replace(packed=b.packed), shortcut)
+        return Pairing(algebra, a.operand(), b.operand(), self._shortcut)
 
     @cached_property
     def _shortcut(self) -> Shortcut | None:
@@ -188,7 +164,12 @@ def goes_by_members(metric: Any, batch: Batch) -> bool:
     if not isinstance(metric, str):
         return False
     is_large = batch.pairs() * batch.x.width >= _LARGE_MEMBER * batch.count
-    return is_large or not ESTIMATED.isdisjoint(parameters(METRICS.find(metric)))
+    return is_large or is_estimating(metric)
+
+
+def is_estimating(metric: Any) -> bool:
+    """Whether it is one that looks at its population."""
+    return isinstance(metric, str) and not ESTIMATED.isdisjoint(parameters(METRICS.find(metric)))
 
 
 def users_measure(metric: Any, params: Mapping[str, Any], X: Array, Y: Array, noun: str = "metric") -> Measure:

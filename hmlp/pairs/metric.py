@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import add
 from typing import Any
 
 import numpy as np
 
 from hmlp.ops.algebra import gkmm_algebra
-from hmlp.ops.graph import Algebra
+from hmlp.ops.builder import Builder
+from hmlp.ops.graph import Algebra, Graph, Node, Op
+from hmlp.ops.kinds import BOOL
+from hmlp.ops.limits import CACHED_TRACES
 from hmlp.ops.rewrite import in_order, reindexed, then_cast
 
 
@@ -113,3 +117,16 @@ def algebra_of(ops: Metric, a_dtype: np.dtype, b_dtype: np.dtype, dtype: Any = N
         acc_dtype=ops.acc_dtype,
     )
     return in_order(algebra)
+
+
+def with_tables(algebra: Algebra) -> Algebra:
+    """For a `finish` that cannot raise, and reads only arrays with an entry for each point: it checks no index."""
+    graph, slots = _unchecked(algebra.finish.graph)
+    return algebra._replace(finish=Op(graph, tuple([algebra.finish.values[slot] for slot in slots])))
+
+
+@lru_cache(CACHED_TRACES)
+def _unchecked(graph: Graph) -> tuple[Graph, list[int]]:
+    guards, b = {node.args[0] for node in graph.nodes if node.op == "load"}, Builder()
+    nodes = [Node("const", BOOL, (), 1) if n in guards else node for n, node in enumerate(graph.nodes)]
+    return b.finish(*b.inline(Graph(nodes, graph.results), {}, 0))

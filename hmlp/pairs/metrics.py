@@ -206,7 +206,8 @@ def minkowski(space: Space, p: float = 2, w: Weights = None) -> Formula:
 
 @metric("cos")
 def cosine(space: Space, w: Weights = None) -> Formula:
-    return _angular(space, embeddings.directions(space.dtype, w, centre=False))
+    formula = _angular(space, embeddings.directions(space.dtype, w, centre=False))
+    return formula._replace(unit_dtype=space.dtype if w is None else None)
 
 
 @metric("co")
@@ -243,7 +244,7 @@ def haversine(space: Space) -> Formula:
 
 @metric()
 def inner_product(space: Space, w: Weights = None) -> Formula:
-    return Formula(Metric(_weighted(lambda x, y: x.real * y.real, w)), descending=True)
+    return Formula(Metric(_weighted(lambda x, y: x.real * y.real, w)), descending=True, is_product=w is None)
 
 
 # Ratios

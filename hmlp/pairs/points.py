@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array, as_points, same_device
+from hmlp.gate.bfloat16 import BFLOAT16
 from hmlp.ops.limits import LONGEST_FLOAT32_SUM
+from hmlp.pairs import scans
 from hmlp.programs.batches import Batch
 from hmlp.tape import step
 
@@ -90,14 +91,14 @@ def central_point(points: Array, dtype: np.dtype) -> np.ndarray:
 
 
 @step
-def magnitudes(points: Array) -> tuple[float, float]:
+def magnitudes(points: Array) -> scans.Magnitudes:
     """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
-    if points.dtype.kind != "f":
+    if points.dtype.kind != "f" and points.dtype != BFLOAT16:
         return 1.0, 2.0 ** (8 * points.dtype.itemsize)
-    # Floats without a sign are ordered as their bits are, with NaN above infinity. Comparing the floats themselves
-    # would not do on a GPU, where CuPy takes subnormal float32 numbers for 0.
-    word, real = np.dtype(f"u{points.itemsize}"), points.dtype.type
-    infinity, all_but_sign = int(real(math.inf).view(word)), word.type(2 ** (8 * word.itemsize - 1) - 1)
+    if found := scans.in_one_pass(points):
+        return found
+    word, infinity = scans.word_and_infinity(points.dtype)
+    all_but_sign = word.type(2 ** (8 * word.itemsize - 1) - 1)
     least, greatest = infinity, 0
     for _, piece in pieces(points) if points.size else ():
         bits = piece.view(word.newbyteorder(points.dtype.byteorder)) & all_but_sign
@@ -109,7 +110,7 @@ def magnitudes(points: Array) -> tuple[float, float]:
             bits -= word.type(1)  # Now 0 is the greatest.
             low = int(bits.min()) + 1
         least, greatest = min(least, low), max(greatest, high)
-    return tuple(np.array([least, greatest], word).view(real).tolist())
+    return scans.as_magnitudes(least, greatest, points.dtype)
 
 
 def first_row_where(test: Callable[[Array], Array], points: Array) -> int | None:

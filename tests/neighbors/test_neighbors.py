@@ -15,7 +15,7 @@ import hmlp
 from hmlp import Metric, Neighbors, cdist, knn, radius_neighbors
 from hmlp.distances.expansion import Expansion
 from hmlp.neighbors import functions, selection
-from hmlp.pairs.measure import Points
+from hmlp.pairs.operands import Points
 
 TINY_BLOCKS = hmlp.Blocking(mc=12, nc=16, kc=3)
 
@@ -127,7 +127,8 @@ def test_sieves_change_nothing(kind, metric, dtype, d, k, among_themselves, seed
 def test_the_expansion_bounds_every_other_point(kind):
     X, Y = clouds(50, 200, 48, "f4", kind)
     expansion = Expansion(Points(Y, Y.dtype), None, Y.dtype)
-    indices, bounds = expansion.candidates(Points(X, X.dtype), 5, None)
+    _, indices, rest = selection.shortlist(expansion.ranking(Points(X, X.dtype)), 5, None)
+    bounds = expansion.bounds(Points(X, X.dtype), rest)
     squared = ((X.astype(float)[:, None] - Y) ** 2).sum(axis=2)
     fifth = np.sort(squared)[:, 4]
     np.put_along_axis(squared, indices[:, :-1], np.inf, axis=1)

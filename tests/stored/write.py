@@ -61,6 +61,21 @@ def reductions():
     }
 
 
+def indexes():
+    import ml_dtypes
+
+    def grown(points, metric):
+        index = hmlp.Neighbors(points[:25], metric)
+        index.add(points[25:])
+        return index
+
+    return {
+        "grown neighbors": grown((3 * X).astype("i1"), "euclidean"),
+        "grown estimating neighbors": grown(X, "seuclidean"),
+        "bfloat16 neighbors": grown(X.astype(ml_dtypes.bfloat16), "cosine"),
+    }
+
+
 def use(stored):
     """What a user would get from the object, as an array."""
     match type(stored).__name__:
@@ -95,7 +110,7 @@ def write_profile(path):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    for make in (core, estimators, reductions):
+    for make in (core, estimators, reductions, indexes):
         objects = make()
         (folder / f"{make.__name__}.pickle").write_bytes(pickle.dumps(objects))
         np.savez(folder / f"{make.__name__}.npz", **{name: use(stored) for name, stored in objects.items()})

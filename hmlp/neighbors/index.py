@@ -1,0 +1,143 @@
+"""What `Neighbors` holds: one copy of the points, as narrow as they came, and what searches have derived from it.
+
+New points wait in a list until a search wants them. They are then written after the old ones, which never change,
+so a search that is under way keeps seeing its own.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmlp.gate.bfloat16 import BFLOAT16
+from hmlp.gate.host import numeric
+from hmlp.gate.outputs import allocate
+from hmlp.neighbors.selection import Search
+from hmlp.pairs.measure import Measure, is_estimating, measure_for
+from hmlp.pairs.metric import Choice
+from hmlp.pairs.scans import Magnitudes
+from hmlp.pairs.wide import WIDE, is_wide
+
+_SPARE = 8  # A room has space for an eighth more. Each point is then moved some nine times in all.
+
+
+class _Room:
+    """Memory with spare rows at its end."""
+
+    def __init__(self) -> None:
+        self._memory: np.ndarray | None = None
+
+    def joined(self, old: np.ndarray, new: Sequence[np.ndarray]) -> np.ndarray:
+        """All their rows. `old` is not copied if it came from here and there is space."""
+        memory, count = self._memory, len(old) + sum(map(len, new))
+        if memory is None or old.base is not memory or count > len(memory):
+            memory = allocate((max(count, len(old) + len(old) // _SPARE), old.shape[1]), old.dtype)
+            memory[: len(old)] = old
+        np.concatenate(new, out=memory[len(old) : count])
+        self._memory = memory
+        return memory[:count]
+
+
+class _Layout(NamedTuple):
+    search: Search
+    room: _Room | None  # For its points, unless they are a view of the index's own.
+
+
+_Layouts = dict[tuple[np.dtype, bool], _Layout]  # By the queries' dtype and whether they are wide.
+
+
+class Index:
+    """`points` is a checked copy in C order. A default V or VI comes from the `first` of them, by default all."""
+
+    def __init__(
+        self, points: np.ndarray, metric: Choice, params: dict[str, Any], known: Magnitudes | None, first: int | None
+    ) -> None:
+        self.metric, self.params, self.count = metric, params, len(points)
+        self.first = len(points) if first is None else first
+        self.form = np.empty((0, points.shape[1]), points.dtype)  # No points, of their width and dtype.
+        self._points, self._waiting, self._room = points, list[np.ndarray](), _Room()
+        self._layouts: _Layouts = {}
+        self._lock = threading.Lock()
+        self.search(None, known)
+
+    def add(self, points: np.ndarray) -> None:
+        """Takes a checked copy."""
+        if not self.first:  # These give the default V or VI, or show that there is none.
+            self._measure(None, points, len(points))
+        with self._lock:
+            if not self.first:
+                self.first, self._layouts = len(points), {}
+            self._waiting.append(points)
+            self.count += len(points)
+
+    def snapshot(self) -> tuple[np.ndarray, int, _Layouts]:
+        """All the points so far, `first`, and the layouts, which may lack the latest points."""
+        with self._lock:
+            if self._waiting:
+                self._points, self._waiting = self._room.joined(self._points, self._waiting), []
+            return self._points, self.first, self._layouts
+
+    def search(self, X: np.ndarray | None, known: Magnitudes | None = None) -> Search:
+        """For queries like X, or for the points themselves. `known` are the magnitudes of all the points."""
+        points, first, layouts = self.snapshot()
+        if any(len(layout.search.Y) < len(points) for layout in list(layouts.values())):
+            layouts = self._layouts = self._grown(dict(layouts), points)
+        else:  # A tree may now pay, as it would not have if points came before every search.
+            for layout in list(layouts.values()):
+                layout.search.Y.cloud.is_kept = True
+        kind = (numeric(self.form, "Y").dtype, False) if X is None else (X.dtype, is_wide(X))
+        if kind not in layouts:
+            layouts[kind] = _laid_out(self._measure(X, points, first), points, known, list(layouts.values()))
+        return layouts[kind].search
+
+    def _measure(self, X: np.ndarray | None, points: np.ndarray, first: int) -> Measure:
+        Y = numeric(self.form, "Y") if points.dtype == BFLOAT16 else points
+        population = points[: len(points) if self._follows_origin else first] if is_estimating(self.metric) else Y
+        return measure_for(self.metric, self.params, Y if X is None else X, Y, (numeric(population, "Y"),))
+
+    @property
+    def _follows_origin(self) -> bool:
+        """A given VI is applied about the middle of all the points, as a new index would apply it."""
+        return isinstance(self.metric, str) and self.params.get("VI") is not None
+
+    def _grown(self, layouts: _Layouts, points: np.ndarray) -> _Layouts:
+        """Those that can take the further points. The others are made anew when they are wanted."""
+        grown: dict[int, _Layout | None] = {}  # Layouts that share their points still do.
+        for layout in layouts.values():
+            if id(layout.search.Y) not in grown:
+                grown[id(layout.search.Y)] = None if self._follows_origin else _extended(layout, points)
+        return {
+            kind: new._replace(search=Search(old.search.measure, new.search.Y))
+            for kind, old in layouts.items()
+            if (new := grown[id(old.search.Y)])
+        }
+
+
+def _laid_out(measure: Measure, points: np.ndarray, known: Magnitudes | None, others: Sequence[_Layout]) -> _Layout:
+    for search, room in others if points.dtype != bool else ():
+        # Only among bool points does the queries' dtype matter other than through these two.
+        if (search.measure.dtype, search.measure.coordinates) == (measure.dtype, measure.coordinates):
+            return _Layout(Search(measure, search.Y), room)
+    Y = measure.points(points, known)
+    Y.cloud.is_kept = True
+    if measure.formula.unguarded is not None:
+        Y.scan()
+    return _Layout(Search(measure, Y), None if np.may_share_memory(Y.array, points) else _Room())
+
+
+def _extended(layout: _Layout, points: np.ndarray) -> _Layout | None:
+    """Works on the further points alone. None if they change how the old ones are measured or stored."""
+    (search, room), further = layout, points[len(layout.search.Y) :]
+    if not len(further):
+        return layout
+    measure, old, new = search.measure, search.Y, search.measure.points(further)
+    if new.array.dtype != old.array.dtype or (is_wide(further) and measure.coordinates != WIDE):
+        return None
+    if room is None and np.may_share_memory(new.array, points):
+        array = points.view(old.array.dtype)
+    else:
+        array = (room := room or _Room()).joined(old.array, [new.array])
+    return _Layout(Search(measure, old.followed_by(new, array)), room)
