@@ -15,6 +15,7 @@ from hmlp.problem.masking import folded_in
 from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Nearest, Reduce
 from hmlp.run import run
+from hmlp.tape import empty
 
 LEAST_QUERIES = 32  # Fewer leave lanes empty.
 MOST_POINTS = 1 << 14  # Among more, so few enter a heap that passing them by is the cheaper.
@@ -50,7 +51,7 @@ def _folded(ranking: Pairing, skip: Any, step: Callable[..., Any], start: tuple)
     algebra = ranking.algebra
     ending = _ending(algebra.finish.graph.dtypes[0], step, start)
     algebra = ending._replace(fold=algebra.fold, finish=followed(algebra.finish, ending.finish))
-    sink = Reduce(tuple(np.empty(ranking.a.shape[0], dtype) for dtype in algebra.dtypes))
+    sink = Reduce(tuple(empty(ranking.a.shape[0], dtype) for dtype in algebra.dtypes))
     problem = folded_in(ranking._replace(algebra=algebra).problem(sink))
     run(problem if skip is None else folded_in(problem._replace(mask=mask_op(lambda i, j: j != skip[i]))))
     return sink.out

@@ -21,6 +21,7 @@ from hmlp.pairs.wide import WIDE, widened
 from hmlp.problem.problem import Cloud, Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.run import run
+from hmlp.tape import empty
 
 Reader = Callable[[Any], Any]  # In an op: from an element of each of `Points.sources` to the coordinate.
 
@@ -154,7 +155,7 @@ def _both(read_x: Reader, read_y: Reader, cut: int, count: int) -> Reader:
 def _along_lines(algebra: Algebra, operand: Operand) -> np.ndarray:
     """Folds each line of the operand, as b, by ops that make no use of a."""
     count, depth = operand.shape
-    values = np.empty((1, count), algebra.dtypes[0])
+    values = empty((1, count), algebra.dtypes[0])
     run(Problem(algebra, Operand((np.zeros((1, depth), np.float32),)), operand, Store((values,))))
     return values[0]
 

@@ -14,6 +14,7 @@ from hmlp.gate.arrays import Array
 from hmlp.gate.bfloat16 import BFLOAT16, widened
 from hmlp.gkmx.launch import in_parallel
 from hmlp.jit.compiled import cached
+from hmlp.tape import step
 
 Magnitudes = tuple[float, float]
 
@@ -33,6 +34,7 @@ def as_magnitudes(least: int, greatest: int, dtype: np.dtype) -> Magnitudes:
     return low, high
 
 
+@step
 def in_one_pass(array: Array) -> Magnitudes | None:
     """The least magnitude but 0, and the greatest. None if the array has NaN, or is small or not contiguous."""
     if not isinstance(array, np.ndarray) or array.size < _LEAST_COMPILED or not array.dtype.isnative:

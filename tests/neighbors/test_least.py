@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from scipy.spatial.distance import cdist
 
 import hmlp
 from hmlp.neighbors import selection
@@ -53,3 +54,17 @@ def test_a_large_assignment(metric):
     X[:50], centres[200] = centres[:50], centres[7]
     for ours, theirs in zip(hmlp.knn(X, centres, 1, metric), hmlp.knn(X, centres, 2, metric), strict=True):
         assert_array_equal(ours, theirs[:, :1], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_repeated_steps_see_new_centres(dtype, metric):
+    rng = np.random.default_rng(0)
+    X = (30 * rng.standard_normal((200, 24))).astype(dtype)
+    for _ in range(8):
+        centres = (30 * rng.standard_normal((9, 24))).astype(dtype)
+        assert_array_equal(hmlp.knn(X, centres, 1, metric)[1][:, 0], cdist(X, centres, metric).argmin(axis=1))
+    if dtype == "f4":
+        X[77, 3] = np.nan
+        with pytest.raises(ValueError, match="NaN in row 77"):
+            hmlp.knn(X, centres, 1, metric)
