@@ -19,6 +19,7 @@ def test_each_release_is_kept():
     kept = {release.name: {path.stem for path in release.glob("*.pickle")} for release in RELEASES}
     assert kept["4931b39"] == {"core", "estimators"}
     assert {"core", "estimators", "reductions"} in kept.values()
+    assert {"core", "estimators", "reductions", "indexes"} in kept.values()
 
 
 @pytest.mark.parametrize(

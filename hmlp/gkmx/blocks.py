@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hmlp.jit.cpu import Cpu, Isa
+from hmlp.microkernels import amx
 from hmlp.microkernels.lanes import plane_dtypes
 from hmlp.microkernels.lower import cost
 from hmlp.microkernels.sweep import Microkernel
@@ -98,5 +99,6 @@ def widen(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
 def blocks(cpu: Cpu, kernel: Microkernel, depth: int) -> Blocks:
     """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
     fitting = cpu.l1 // 2 // (kernel.lanes * kernel.lane_dtype.itemsize)
-    kc = even(depth, min(512, max(128, fitting)), kernel.unroll)
-    return Blocks(min(384, cpu.l2 // 3 // (kc * kernel.row_dtype.itemsize)), 1024, kc)
+    kc = even(depth, min(512, max(128, fitting)), amx.SIDE if kernel.matrix_instruction else kernel.unroll)
+    most_rows = 96 if kernel.matrix_instruction else 384  # So quick a kernel waits for the pages of its output.
+    return Blocks(min(most_rows, cpu.l2 // 3 // (kc * kernel.row_dtype.itemsize)), 1024, kc)

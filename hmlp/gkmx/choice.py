@@ -12,6 +12,7 @@ from hmlp.gkmx.blocks import Tile
 from hmlp.gkmx.settings import Blocking
 from hmlp.jit.cpu import Cpu
 from hmlp.jit.ir import U8
+from hmlp.microkernels import amx
 from hmlp.microkernels.lanes import bundle
 from hmlp.microkernels.lower import cost
 from hmlp.microkernels.memory import computed_as
@@ -24,6 +25,7 @@ from hmlp.problem.problem import Operand, Problem, Shape
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
 SHAPED_WORK = 1 << 22  # Pays for compiling a kernel that fits a thin problem.
+_MATRIX_TILE = Tile(amx.TILE, amx.TILE, 1)
 _FEW_ROWS = 6  # Up to here, one more instruction for each row costs less than a second pass over the lanes.
 
 
@@ -86,8 +88,7 @@ def workload(problems: Sequence[Problem]) -> Workload:
 
 
 def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
-    problem, shape = work.largest, work.shape
-    shortcut = problem.shortcut if problem.b.packed is None else None
+    problem, shape, shortcut = work.largest, work.shape, work.largest.shortcut
     step, a, b = _stages(problem, shape)
     usual_step, costs = shortcut.step.graph if shortcut else step, _costs(work, step, b.dtype)
     is_large = costs.total >= SHAPED_WORK and not problem.descent
@@ -97,20 +98,23 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
     # A reduction's rounding depends on its tile, so only stores are tuned: a profile changes no result.
     is_tunable = chosen is None and ending.epilogue.streams_out and min(shape[1:]) >= profile.LEAST_EXTENT
     requested = (profile.load().get(profile.kind(usual_step)) if is_tunable else chosen) or Blocking()
-    is_on_words, row_offset = dots.is_on_words(step), 0
+    if problem.descent:
+        requested = Blocking(nr=requested.nr or problem.descent.lanes)
+    is_on_words, row_offset, matrix_instruction = dots.is_on_words(step), 0, ""
     if is_on_words:
-        has_few_rows, requested = is_large and row.width <= _FEW_ROWS, dots.bounded(chosen or Blocking())
+        requested = dots.bounded(chosen or Blocking())
+        if is_large and not costs.has_scalar_call and _suits_matrix_unit(work, lane, row, requested):
+            matrix_instruction = dots.matrix_instruction(cpu.target, step, ending.lanes_along_j)
+    if is_on_words and not matrix_instruction:
+        has_few_rows = is_large and row.width <= _FEW_ROWS
         stages = dots.stages(cpu.target, step, lane.prepare, row.prepare, ending.lanes_along_j, has_few_rows)
         step, usual_step, row_offset = stages.step, stages.step, stages.row_offset
         lane, row = lane._replace(prepare=stages.lane_prepare), row._replace(prepare=stages.row_prepare)
-    if problem.descent:
-        requested = Blocking(nr=requested.nr or problem.descent.lanes)
-    tile = _tile(cpu, usual_step, ending, lane, row, requested, is_large)
+    tile = _MATRIX_TILE if matrix_instruction else _tile(cpu, usual_step, ending, lane, row, requested, is_large)
+
     access, reading = table.PACK, "slivers"
-    if lane.operand.packed is not None:
-        access = table.PREPACKED
-    elif work.problems == 1 and not lane.operand.picks:
-        if is_large and row.width <= tile.rows and _can_transpose(lane, tile):
+    if work.problems == 1 and not lane.operand.picks and not matrix_instruction:
+        if is_large and _suits_transposing(lane, tile, row.width):
             access, reading, shortcut = table.TRANSPOSED, "transposed", None  # No packer looks for hazards.
         elif not (shortcut or is_on_words) and lane.is_plain:
             access, reading = _reading(lane.operand.arrays[0], tile, row.width, cpu, is_large)
@@ -137,12 +141,13 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         is_banded=problem.domain.band != ALL_PAIRS,
         shares_slivers=not ending.lanes_along_j and problem.alignment % tile.lanes != 0,
         reading=reading,
-        row_reading=row_reading,
+        row_reading="lines" if matrix_instruction else row_reading,
         descent=problem.descent and problem.descent.code,
         lane_sources=lane.sources if is_transposed else (),
         lane_prepare=lane.prepare if is_transposed else None,
         sums_passes=is_on_words,
         row_offset=row_offset,
+        matrix_instruction=matrix_instruction,
     )
     fast_kernel = kernel._replace(step=usual_step, step_slot="shortcut") if shortcut else None
     return Code(kernel, fast_kernel, converters, access, costs, requested)
@@ -155,7 +160,7 @@ def _stages(problem: Problem, shape: Shape) -> tuple[Graph, _Side, _Side]:
         name: (operand.prepare or identity("x", (computed_as(operand.arrays[0].dtype),))).graph
         for name, operand in operands.items()
     }
-    if not problem.shortcut and problem.b.packed is None and all(len(g.results) == 1 for g in prepares.values()):
+    if not problem.shortcut and all(len(g.results) == 1 for g in prepares.values()):
         if as_bytes := on_bytes(step):  # LLVM keeps vectors of bools badly across a loop.
             step = as_bytes
             prepares |= {name: then_cast(prepares[name], U8) for name in operands if name in step.inputs}
@@ -178,30 +183,34 @@ def _costs(work: Workload, step: Graph, element: np.dtype) -> Costs:
 
 def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, requested: Blocking, is_large: bool) -> Tile:
     tile, unit = blocks.tile(cpu.isa, step, lane.dtype), blocks.vector_lanes(cpu.isa, step, lane.dtype)
-    packed = lane.operand.packed
     if is_large:
-        if (
-            ending.epilogue.streams_out
-            and packed is None
-            and not (requested.mr or requested.nr or dots.is_on_words(step))
-        ):
+        if ending.epilogue.streams_out and not (requested.mr or requested.nr or dots.is_on_words(step)):
             tile = blocks.widen(tile, unit, lane.width, row.width)
         tile = blocks.fit(tile, unit, lane.width, row.width)
-    lanes = (requested.nr or tile.lanes) if packed is None else packed.shape[2]
-    return Tile(requested.mr or tile.rows, lanes, requested.unroll or tile.unroll)
+    return Tile(requested.mr or tile.rows, requested.nr or tile.lanes, requested.unroll or tile.unroll)
 
 
 def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | None:
-    if side.operand.packed is not None or (side.is_plain and hazard is None):
+    if side.is_plain and hazard is None:
         return None
     return Converter(side.sources, None if side.is_plain else side.prepare, hazard, lanes)
 
 
-def _can_transpose(lane: _Side, tile: Tile) -> bool:
-    """Whether the kernel can take the lanes from their runs along k, and convert them in registers."""
+def _suits_matrix_unit(work: Workload, lane: _Side, row: _Side, requested: Blocking) -> bool:
+    """It reads the rows in place. Since that depends on their layout, its tile must change no result."""
+    sink, is_filled = work.largest.sink, min(lane.width, row.width, 2 * work.shape.k) >= amx.TILE
+    is_in_place = work.problems == 1 and row.is_plain and not row.operand.picks
+    return (
+        is_filled and is_in_place and (sink.selects or not sink.combines_columns) and not (requested.mr or requested.nr)
+    )
+
+
+def _suits_transposing(lane: _Side, tile: Tile, rows: int) -> bool:
+    """Whether the kernel should take the lanes from their runs along k, and convert them in registers."""
     first, *others = lane.operand.arrays
     has_runs = first.strides[-1] == first.itemsize and first.dtype.isnative and first.dtype.kind != "c"
-    is_light = cost(lane.prepare) <= blocks.HEAVY and not any(array.strides[-1] for array in others)
+    tiles = blocks.ceil_div(rows, tile.rows)  # Each converts the lanes again.
+    is_light = tiles <= 3 and tiles * cost(lane.prepare) <= blocks.HEAVY and not any(x.strides[-1] for x in others)
     return has_runs and is_light and tile.lanes in (4, 8, 16, 32, 64)
 
 

@@ -4,6 +4,7 @@
 problem that is a quarter as deep. The functions after it give `choice` the step for one CPU:
 
 =============  ============================================================================================
+AMX            one instruction for 16 words of 16 rows and 16 lanes, of any signs. It is for large problems
 VNNI           one instruction for a word, which multiplies unsigned bytes by signed ones
 Arm's dotprod  one instruction for a word, whose two operands are both signed or both unsigned
 other x86      a word is split into two pairs of int16, and each pair takes a multiply-add
@@ -46,7 +47,7 @@ def in_words(problems: Sequence[Problem]) -> Sequence[Problem]:
     def restated(problem: Problem) -> Problem:
         algebra, a, b = problem[:3]
         members, m, n, k = problem.shape
-        if a.prepare or b.prepare or b.packed is not None or k < _LEAST_DEPTH or members * m * n * k < LEAST_TERMS:
+        if a.prepare or b.prepare or k < _LEAST_DEPTH or members * m * n * k < LEAST_TERMS:
             return problem
         step, target = _step_on_words(algebra.fold.step.graph), cpu.host().target
         if step is None or (target.is_arm and not target.has("dotprod")):
@@ -144,6 +145,14 @@ def stages(target: Target, step: Graph, lane: Graph, row: Graph, lanes_along_j: 
     if offset and has_few_rows:
         total, offset = g.math("subtract", total, dot(g.const(0, I32), g.const(offset, I32))), 0
     return Stages(g.finish([total], ())[0], lane, row, offset)
+
+
+def matrix_instruction(target: Target, step: Graph, lanes_along_j: bool) -> str:
+    """For a step that `in_words` made. "" if the CPU has none."""
+    if not (target.has("amx-int8") and cpu.may_use_amx()):
+        return ""
+    a, b = ("s" if is_signed else "u" for is_signed in step.nodes[step.results[0]].attr)
+    return f"tdpb{a + b if lanes_along_j else b + a}d"
 
 
 def _on_bytes(target: Target, lane_is_signed: bool) -> Instruction | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -73,6 +75,13 @@ def _cache_bytes(index: int, usual: int) -> int:
         return 1024 * int(text.strip().removesuffix("K")) or usual
     except (OSError, ValueError):
         return usual
+
+
+@cache
+def may_use_amx() -> bool:
+    """Asks Linux, once, to keep the large registers of Intel's matrix unit for this process."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def _has_dot_product() -> bool:

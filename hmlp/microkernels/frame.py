@@ -8,7 +8,7 @@ from ctypes import Structure, sizeof
 
 from hmlp.jit.records import Address, record
 
-OVERRUN = 1024  # Bytes past a packed block that the packer and the converter may touch.
+OVERRUN = 2048  # Bytes past a packed block that the packer, the converter and the matrix unit may touch.
 
 
 @record

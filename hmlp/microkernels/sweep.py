@@ -79,6 +79,7 @@ class Microkernel(NamedTuple):
     # For dot instructions: the step sums each pass from 0 in int32, and that sum is then added to v.
     sums_passes: bool = False
     row_offset: int = 0  # If not 0, each of those sums is too large by what a row of this word gives.
+    matrix_instruction: str = ""  # If set, AMX makes the sums by this instruction, in place of the step.
 
     @property
     def tile_dtypes(self) -> tuple[np.dtype, ...]:

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from hmlp.jit.ir import I32, I64, Function, Value, Variable
 from hmlp.jit.transpose import joined
 from hmlp.microkernels import descent
+from hmlp.microkernels.amx import MatrixUnit
 from hmlp.microkernels.lanes import Planes, unbundled
 from hmlp.microkernels.lower import Scope, cast
 from hmlp.microkernels.memory import Members, copy_element, load_members, read, store_members
@@ -38,6 +39,8 @@ def generate(kernel: Microkernel) -> Function:
     loop = _TileLoop(sweep)
     with sweep.code.loop(0, sweep.rows, kernel.rows) as offset:  # Loop 2 of 6, over the tiles of the sweep.
         loop.write_tile(offset)
+    if loop.unit:
+        loop.unit.release()
     with sweep.code.when(loop.is_last):
         loop.epilogue.close()
     return sweep.code
@@ -72,6 +75,7 @@ class _TileLoop:
         self.waits = ~(self.is_first & self.is_last)  # Whether tiles pass through scratch.
         self.pace = _pace(sweep, self.waits)
         self.excess = self._excess() if kernel.row_offset else 0
+        self.unit = MatrixUnit(sweep) if kernel.matrix_instruction else None
 
     def write_tile(self, offset: Value) -> None:
         sweep, kernel = self.sweep, self.kernel
@@ -81,7 +85,10 @@ class _TileLoop:
         following = waiting + kernel.rows * sweep.pitch
         self._prefetch(first, following)
         ahead = None if self.pace is None else (following, self.pace)
-        if kernel.sums_passes:
+        if self.unit:
+            sums: Tile = [[(row,)] for row in self.unit.sums(self.lane_sliver, first, rows)]
+            tile = self._added(self._load(first, rows, waiting), sums)
+        elif kernel.sums_passes:
             sums = _fold(sweep, self.step, self._zeros(kernel.rows), self.lane_sliver, row_reader, ahead)
             tile = self._added(self._load(first, rows, waiting), sums)
         else:

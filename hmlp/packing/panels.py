@@ -19,7 +19,6 @@ import numpy as np
 
 from hmlp.jit import raw
 from hmlp.jit.compiled import entry_point, internal
-from hmlp.jit.cpu import host
 from hmlp.microkernels.frame import OVERRUN
 from hmlp.tape import step
 
@@ -136,11 +135,10 @@ def packer() -> Any:
 
 
 @step
-def prepack(array: np.ndarray, lanes: int = 0) -> np.ndarray:
-    """The rows of a 2-D array of native numbers as (slivers, depth, lanes). By default, for `Operand.packed`."""
-    assert array.dtype.isnative and array.dtype.char not in ("e" if lanes else "eFD"), array.dtype
+def prepack(array: np.ndarray, lanes: int) -> np.ndarray:
+    """The rows of a 2-D array of native numbers as (slivers, depth, lanes)."""
+    assert array.dtype.isnative and array.dtype.char != "e", array.dtype
     (width, depth), size = array.shape, array.itemsize
-    lanes = lanes or min(64, 2 * host().isa.vector_bytes // size)
     padded = width + -width % lanes
     memory = np.empty(padded * depth * size + OVERRUN + 64, np.uint8)
     packed = memory[-memory.ctypes.data % 64 :][: padded * depth * size].view(array.dtype)

@@ -117,3 +117,15 @@ def test_epilogues_starts_and_lists():
     assert_array_equal(hmlp.gkmm("N", "T", a, a, out=out, accumulate=True, acc_dtype=np.int32), expected)
     best = hmlp.gkrm("N", "T", a, a, opkernel=lambda v, i, j: v / 2 - j, opreduce=max, acc_dtype=np.int32)
     assert_array_equal(best, (exact(a, a) / 2 - np.arange(50)).max(axis=1))
+
+
+@settings(max_examples=40)
+@given(st.integers(32, 100), st.integers(32, 100), st.integers(16, 70), st.sampled_from(SIGNS), seeds, blockings)
+def test_the_matrix_unit(as_if_large, m, n, words, signs, seed, blocking):
+    rng = np.random.default_rng(seed)
+    a, b = (extreme(rng, (2, width, 4 * words), dtype)[:, ::-1] for width, dtype in zip((m, n), signs, strict=True))
+    out = np.empty((2, n, m), np.int32).swapaxes(1, 2) if seed % 2 else None
+    with as_if_large(), hmlp.options(blocking=blocking if seed % 3 else None):
+        assert_array_equal(hmlp.gkmm("N", "T", a, b, acc_dtype=np.int32, out=out), exact(a, b))
+        tile = hmlp.explain(hmlp.gkmm, "N", "T", a, b, acc_dtype=np.int32, out=out).blocking
+    assert (tile.mr == 32) == (cpu.host().target.has("amx-int8") and cpu.may_use_amx())
