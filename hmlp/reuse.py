@@ -82,8 +82,7 @@ def reusing(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        inputs = Inputs()
-        if current_watch() is not None or (key := _key(function, args, options, inputs)) is None:
+        if current_watch() or (key := _key(function, args, options, inputs := Inputs())) is None:
             return function(*args, **options)
         if (record := _records.get(key)) is None:
             if len(_records) >= MAX_KEYS:

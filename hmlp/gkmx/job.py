@@ -30,7 +30,7 @@ from hmlp.packing import converters
 from hmlp.problem.problem import Drain, Opened, Problem
 from hmlp.tape.recording import Tape, tracked_in
 from hmlp.tape.steps import current_watch
-from hmlp.tape.tracked import TrackedArray, TrackedScalar, root_of, value_of
+from hmlp.tape.tracked import value_of
 
 SLICE_SECONDS = 0.15  # Between returns to Python, where Ctrl-C is seen and the progress bar moves.
 FIRST_BUDGET = 1 << 31  # The work in the first slice. Later ones follow the clock.
@@ -101,7 +101,7 @@ class Runner:
                 return self._record(watch.tape, problems[0], sinks, arrays, ops)
         words, routines = self._table(arrays, init, ops)
         memory, words[_SCRATCH_WORD] = scratch = _take_scratch(self.plan.workers * self.plan.scratch.total)
-        self.run_slices(words, memory, ops, sinks[0].drain, owner=(routines, words, scratch, arrays, ops))
+        self.run_slices(words, memory, ops, sinks[0].drain, owner=(routines, words, scratch, problems, sinks))
         _keep_scratch(scratch)
 
     def _table(
@@ -133,18 +133,9 @@ class Runner:
         for start, values in zip(starts, [init, *[op.values for op in ops if op]], strict=True):
             places += [(start + n * _CELL_BYTES // 8, value) for n, value in enumerate(values)]
         constants = [tape.constant(x) for _, x in places if type(x) is np.ndarray]
-        located = [(index, x) for index, x in places if type(x) is TrackedArray]
-        numbers = [(index, x) for index, x in places if type(x) is TrackedScalar]
-        again = _Launch(
-            self,
-            words,
-            [(index, x._offset) for index, x in located],
-            [(8 * index, x.itemsize) for index, x in numbers],
-            [op and op._replace(values=()) for op in ops],
-            (routines, constants),
-        )
+        again = _Launch(self, [op and op._replace(values=()) for op in ops], (routines, constants))
         written = [x for sink in sinks for x in sink.arrays[: len(sink.arrays) - sink.only_read]]
-        tape.launch(again.run, [*[root_of(x) for _, x in located], *[x for _, x in numbers]], written)
+        tape.launch(again.run, words, [(index, x) for index, x in places if tracked_in(x)], written)
 
     def _link(self) -> tuple[array, list[Compiled | None]]:
         """A copy of the table that names its machine code, and that code. The cache may drop it unless it is held."""
@@ -182,36 +173,20 @@ class Runner:
 
 
 class _Launch:
-    """A job on a tape. Its table lacks only what is tracked: the addresses of arrays, and then numbers."""
+    """A job on a tape. It keeps the ops for their errors, and holds all else that its table points to."""
 
-    __slots__ = ("_addresses", "_held", "_numbers", "_ops", "_runner", "_scratch_bytes", "_words")
+    __slots__ = ("_held", "_nest", "_ops", "_runner", "_scratch_bytes", "_workers")
 
-    def __init__(
-        self,
-        runner: Runner,
-        words: array,
-        addresses: list[tuple[int, int]],
-        numbers: list[tuple[int, int]],
-        ops: Sequence[Op | None],
-        held: object,
-    ) -> None:
-        self._runner, self._words, self._scratch_bytes = runner, words, runner.plan.workers * runner.plan.scratch.total
-        self._addresses = addresses  # For each, its word, and the bytes to add to the address of the array given.
-        self._numbers = numbers  # For each, its first byte and its size.
-        self._ops, self._held = ops, held  # The ops are for their errors. The table points into all that is held.
+    def __init__(self, runner: Runner, ops: Sequence[Op | None], held: object) -> None:
+        self._runner, self._ops, self._held, self._workers = runner, ops, held, runner.plan.workers
+        self._nest, self._scratch_bytes = runner.nest, self._workers * runner.plan.scratch.total
 
-    def run(self, *values: Any) -> None:
-        runner, words = self._runner, self._words[:]
-        for (index, skipped), root in zip(self._addresses, values):  # noqa: B905
-            words[index] = data_address(root) + skipped
-        if self._numbers:
-            for (at, size), number in zip(self._numbers, values[len(self._addresses) :], strict=True):
-                memoryview(words).cast("B")[at : at + size] = number.data.tobytes()
+    def run(self, words: array, arrays: object) -> None:
         memory, words[_SCRATCH_WORD] = scratch = _take_scratch(self._scratch_bytes)
-        owner = self, words, scratch, values
-        launch(runner.nest, words.buffer_info()[0], runner.plan.workers, owner)
+        owner = self, words, scratch, arrays
+        launch(self._nest, words.buffer_info()[0], self._workers, owner)
         if words[_STOP_WORD]:
-            runner.run_slices(words, memory, self._ops, None, owner)
+            self._runner.run_slices(words, memory, self._ops, None, owner)
         _keep_scratch(scratch)
 
 

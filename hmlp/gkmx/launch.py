@@ -123,9 +123,9 @@ def in_parallel(work: Callable[[Any], Any], tasks: Sequence[Any]) -> None:
 def launch(nest: Any, job: int, workers: int, owner: object) -> None:
     """Runs nest(job, worker) for each worker. `owner` keeps the job's memory alive."""
     if workers == 1:
-        nest.ctypes(job, 0)
+        nest.work(job, 0)
     elif layer() == "pool":
         # A pool thread may outlast this call, if Ctrl-C ends the wait for it.
-        on_pool(lambda worker: (nest.ctypes(job, worker), owner), workers)
+        on_pool(lambda worker: (nest.work(job, worker), owner), workers)
     else:
         _prange(nest.address, job, workers)

@@ -17,7 +17,7 @@ Ctrl-C is seen, and resume with its packed blocks intact.
 
 from __future__ import annotations
 
-from ctypes import sizeof
+from ctypes import CFUNCTYPE, c_void_p, sizeof
 from functools import cache
 from typing import Any
 
@@ -229,6 +229,12 @@ def _work(job_address: int, number: int) -> None:
             job.shared.stop = 1
 
 
-@cache
-def nest() -> Any:
-    return entry_point(_work)
+class Nest:
+    def __init__(self) -> None:
+        self._compiled = entry_point(_work)
+        self.address: int = self._compiled.address
+        # It releases the GIL. ctypes converts pointers in half the time that it takes for other integers.
+        self.work = CFUNCTYPE(None, c_void_p, c_void_p)(self.address)
+
+
+nest = cache(Nest)

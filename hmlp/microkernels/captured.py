@@ -6,13 +6,13 @@ its context there. An array has its data's address and the offset of its strides
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from hmlp.jit.headers import DATA_AT, word_at
 from hmlp.jit.ir import I32, I64, POINTER, Value, Variable
 from hmlp.microkernels.lanes import Planes, each_lane, plane_dtypes
 from hmlp.ops.graph import Native, Op
@@ -21,15 +21,13 @@ from hmlp.tape import TrackedArray
 _CELL = 16
 _PADDING = [bytes(_CELL - size) for size in range(_CELL + 1)]
 _pair = struct.Struct("QQ").pack
-_DATA_AT = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
 
 
 def data_address(array: np.ndarray) -> int:
     """NumPy's ABI puts it first in the array's object. Reading it there is ten times quicker than `.ctypes`."""
     if type(array) is TrackedArray:
         return array.ctypes.data  # Ends the recording.
-    return _word_at(id(array) + _DATA_AT).value
+    return word_at(id(array) + DATA_AT).value
 
 
 def encode(op: Op) -> bytes:

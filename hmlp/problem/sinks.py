@@ -105,8 +105,9 @@ class Reduce(Sink):
         assert fold is not None
         shape = (parts, *batch, *((m, lanes) if ending.lanes_along_j else (m + lanes, 1)))
         states = [full(shape, x, dtype) for x, dtype in zip(fold.identity or fold.init, ending.dtypes, strict=True)]
-        for state, first in zip(states, self.start or fold.init, strict=True):
-            state[0, ..., :m, 0] = first
+        if self.start or fold.init is not (fold.identity or fold.init):
+            for state, first in zip(states, self.start or fold.init, strict=True):
+                state[0, ..., :m, 0] = first
 
         def close() -> Problem | None:
             count = parts * shape[-1]

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from hmlp.jit.headers import DATA_AT, word_at
 from hmlp.tape.script import Line, Script
 from hmlp.tape.tracked import OPERATORS, Tracked, TrackedArray, TrackedScalar, root_of, value_of
 
@@ -31,6 +32,7 @@ _OF_LAYOUTS = {np.ndim, np.shape, np.result_type, np.iscomplexobj}  # These read
 _GUARDED = (bool, int, str, bytes, np.dtype)
 _UNTOUCHED = "call"  # A mode of `np.errstate` that the package never sets.
 _float_bits = struct.Struct("d").pack
+_put_cell = struct.Struct("16s").pack_into
 
 
 class Unrepeatable(BaseException):
@@ -160,15 +162,28 @@ class Tape:
             is_regular = type(function) is np.ufunc or function in (np.empty, filled, *OPERATORS)
         return self._result(line.target, result, tracked, is_regular)
 
-    def launch(self, function: Callable[..., None], values: Sequence[Tracked], written: Sequence[Any]) -> None:
-        """As `call`, for the engine. It gives nothing, and of its arrays it writes only those that are `written`."""
-        self._checked([*values])
+    def launch(
+        self, run: Callable[..., None], table: Any, places: Sequence[tuple[int, Tracked]], written: Sequence[Any]
+    ) -> None:
+        """The engine's step: `run(words, owner)`, where `owner` holds the arrays, and only the `written` ones change.
+
+        The words are the table, with an array's address or a number's bytes at each of those places.
+        """
+        script, tracked = self.script, self._checked([x for _, x in places])
         if not all(type(x) is TrackedArray and x._value.flags.writeable for x in written if x.size):
             self.refuse("the engine writes an array that is not tracked")
         if any(map(self._is_output, written)):
-            self.script.begin_writing()
-        self.script.add(self.script.call(function, [x._name for x in values], {}))
-        function(*map(value_of, values))
+            script.begin_writing()
+        script.add(Line(f"words = {script.constant(table)}[:]"))
+        for index, x in places:
+            if type(x) is TrackedArray:
+                address = f"{script.constant(word_at)}(id({root_of(x)._name}) + {DATA_AT}).value"
+                script.add(Line(f"words[{index}] = {address}" + f" + {x._offset}" * bool(x._offset)))
+            else:
+                script.add(Line(f"{script.constant(_put_cell)}(words, {8 * index}, b''.join([{x._name}]))"))
+        owner = "".join(f"{root_of(x)._name}, " for x in tracked if type(x) is TrackedArray)
+        script.add(Line(f"{script.constant(run)}(words, ({owner}))"))
+        run(table[:], tracked)
 
     def pinned(self, x: Tracked) -> Any:
         """The value, which a replay must then have too."""
