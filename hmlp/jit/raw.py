@@ -89,6 +89,24 @@ def _mover(size: int) -> Any:
 move1, move2, move4, move8, move16, move32 = map(_mover, (1, 2, 4, 8, 16, 32))
 
 
+def _repeater(size: int) -> Any:
+    """Fills 32 bytes with copies of one element."""
+
+    @intrinsic
+    def repeat(typer: Any, target: Any, source: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            one = builder.load(_pointer(builder, args[1], ir.VectorType(ir.IntType(8 * size), 1)), align=1)
+            copies = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(_I32, 32 // size), None))
+            builder.store(copies, _pointer(builder, args[0], copies.type), align=1)
+
+        return types.void(types.int64, types.int64), generate
+
+    return repeat
+
+
+repeat4, repeat8 = map(_repeater, (4, 8))
+
+
 def _transposer(element: Any, side: int, length: int) -> Callable[..., None]:
     """Transposes a square. Line n is read at `lines[n] + offset`, whole or in halves of 16 bytes and `length` items."""
 

@@ -46,7 +46,12 @@ class StoreTiles(Epilogue):
                 address, spilled = self._address(number, row), code.buffer(lanes * dtype.itemsize)
                 whole = begin.eq(0) & end.eq(lanes) & array.lane_stride.eq(dtype.itemsize)
                 write(whole.select(address, spilled), dtype, values[number], lanes)
-                with code.when(~whole), code.loop(begin, end) as lane:
+                is_left = ~whole
+                if lanes > 1 and dtype.kind in "fiu" and dtype.itemsize >= 4:  # AVX2 masks nothing narrower.
+                    is_left = array.lane_stride.ne(dtype.itemsize)
+                    with code.when(~whole & ~is_left):
+                        write(address, dtype, values[number], lanes, self.sweep.exists(row))
+                with code.when(is_left), code.loop(begin, end) as lane:
                     copy_element(address + lane * array.lane_stride, spilled + lane * dtype.itemsize, dtype.itemsize)
 
 

@@ -90,7 +90,7 @@ class RowReader:
             self.ahead = (lines[min(1, kernel.rows - 1)] - lines[0]) * view.across * (2 * kernel.rows)
 
     def prefetch(self, p: Value) -> None:
-        for run in self.runs:
+        for run in self.runs if self.kernel.row_reading != "cached" else ():
             (run + (self.ahead + p * self.size)).prefetch()
 
     def read(self, p: Value) -> Iterator[Planes]:

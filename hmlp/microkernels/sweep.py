@@ -69,7 +69,8 @@ class Microkernel(NamedTuple):
     # How the lane operand is read: "slivers" that are in cache; or, where a thin problem reads it once
     # from memory, in "runs" along the lanes or "transposed" from runs along k.
     reading: str
-    # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines.
+    # Likewise the row operand: in "slivers"; or, where it meets few lanes, from its own "lines" or "picked" lines;
+    # or from lines that are "cached", and so need no prefetching.
     row_reading: str
     descent: DescentCode | None
     # Lanes that are read "transposed" pass the packer by, so the kernel makes their elements: from arrays of these

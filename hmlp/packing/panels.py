@@ -66,6 +66,20 @@ def _copy_slivers(target: int, source: int, along: int, slivers: int, depth: int
 
 
 @internal
+def _copy_last_sliver(target: int, source: int, along: int, length: int, depth: int, pitch: int, size: int) -> None:
+    """The same for a sliver that has only `length` bytes for each p. Its padding may run into the next p."""
+    for _ in range(depth):
+        _move(target, source, length)
+        for padding in range(target + length, target + pitch, 32):
+            if size == 4:
+                raw.repeat4(padding, source + length - 4)
+            else:
+                raw.repeat8(padding, source + length - 8)
+        target += pitch
+        source += along
+
+
+@internal
 def _line(block: Any, n: int) -> int:
     """The address of the block's line n, which runs along the depth."""
     source, across, width, picks = block
@@ -118,6 +132,9 @@ def _pack(
         to = target + first * depth * size
         if lanes == 1 and along == size and depth > 0:
             _move(to, _line(block, first), depth * size)
+            continue
+        if across == size and not picks and (size == 4 or size == 8):
+            _copy_last_sliver(to, source + first * size, along, (width - first) * size, depth, pitch, size)
             continue
         if squares:
             _transpose_sliver(to, block, first, squares, lanes, size)
