@@ -33,7 +33,7 @@ def run(*problems: Problem) -> None:
     A problem's sink may overlap what that problem reads, but nothing of another's. On the CPU, those with
     the same `algebra` object run side by side; they must then differ in their arrays and `first_batch` alone.
     """
-    if len(problems) == 1 and ran_pruned(problems[0]):
+    if len(problems) == 1 and not problems[0].members and ran_pruned(problems[0]):
         return
     on_host = []
     for problem in _without_masks(problems):

@@ -21,12 +21,14 @@ from hmlp.ops.graph import Graph
 from hmlp.ops.rewrite import identity, on_bytes, then_cast, without_cast
 from hmlp.packing.converters import Converter
 from hmlp.problem.domains import ALL_PAIRS, Ranges
-from hmlp.problem.problem import Operand, Problem, Shape
+from hmlp.problem.problem import Operand, Problem, Shape, shapes_of
 
 # Work is counted in lanes of float32 instructions; a core does some 4e10 a second.
 SHAPED_WORK = 1 << 22  # Pays for compiling a kernel that fits a thin problem.
 _MATRIX_TILE = Tile(amx.TILE, amx.TILE, 1)
 _FEW_ROWS = 6  # Up to here, one more instruction for each row costs less than a second pass over the lanes.
+_LINES = 8  # Rows that a tile reads where they lie. Each takes a register for its address.
+_LEAST_UNPACKED = 1 << 17  # Terms. Fewer do not repay a kernel of their own.
 
 
 class Costs(NamedTuple):
@@ -77,14 +79,15 @@ class Workload(NamedTuple):
 
 
 def workload(problems: Sequence[Problem]) -> Workload:
-    shapes = np.array([problem.shape for problem in problems], np.float64)
+    shapes = shapes_of(problems).astype(np.float64)
     members, m, n, k = shapes.T
     pairs, elements = members * m * n, int((members * (m + n) * k).sum())
     if isinstance(domain := problems[0].domain, Ranges):  # Such a problem runs alone.
         pairs, (count, m[0], n[0]) = members * domain.pairs(), domain.extent()
         members *= count
     shape = Shape(max(1, int(members.sum())), int(m.max(initial=1)), int(n.max(initial=1)), int(k.max()))
-    return Workload(problems[pairs.argmax()], len(problems), shape, int(pairs.sum()), int((pairs * k).sum()), elements)
+    largest = problems[0 if len(problems) == 1 else pairs.argmax()]
+    return Workload(largest, len(shapes), shape, int(pairs.sum()), int((pairs * k).sum()), elements)
 
 
 def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
@@ -111,7 +114,10 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         step, usual_step, row_offset = stages.step, stages.step, stages.row_offset
         lane, row = lane._replace(prepare=stages.lane_prepare), row._replace(prepare=stages.row_prepare)
     tile = _MATRIX_TILE if matrix_instruction else _tile(cpu, usual_step, ending, lane, row, requested, is_large)
-
+    is_cached = ending.epilogue.streams_out and not (shortcut or is_on_words) and _is_cached(work, row, cpu)
+    if is_cached and not (requested.mr or requested.nr):
+        usual = blocks.tile(cpu.isa, step, lane.dtype)
+        tile = tile if usual.lanes > lane.width else tile._replace(rows=min(usual.rows, _LINES), lanes=usual.lanes)
     access, reading = table.PACK, "slivers"
     if work.problems == 1 and not lane.operand.picks and not matrix_instruction:
         if is_large and _suits_transposing(lane, tile, row.width):
@@ -122,6 +128,7 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
     converters = None if is_transposed else _converter(lane, hazard, tile.lanes), _converter(row, hazard, tile.rows)
     is_read_once = is_large and reading == "slivers" and lane.width <= 2 * tile.lanes < row.width
     row_reading = _row_reading(row.operand) if is_read_once and not converters[1] and work.problems == 1 else "slivers"
+    row_reading = "cached" if is_cached and reading == "slivers" else row_reading
 
     unit = blocks.vector_lanes(cpu.isa, usual_step, lane.dtype)
     kernel = Microkernel(
@@ -194,6 +201,16 @@ def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | Non
     if side.is_plain and hazard is None:
         return None
     return Converter(side.sources, None if side.is_plain else side.prepare, hazard, lanes)
+
+
+def _is_cached(work: Workload, row: _Side, cpu: Cpu) -> bool:
+    """Whether the rows stay in cache where they lie. Packing them would then take a tenth of the time or more."""
+    _, m, n, k = work.shape
+    if not cpu.isa.name.startswith("avx"):  # For NEON, LLVM loads a row's elements ahead, and spills the tile.
+        return False
+    if work.problems > 1 or m * n * k < _LEAST_UNPACKED or row.width < 4 * _LINES or not row.is_plain:
+        return False
+    return max(m, n) * k * row.dtype.itemsize <= cpu.l2 // 2 and _row_reading(row.operand) == "lines"
 
 
 def _suits_matrix_unit(work: Workload, lane: _Side, row: _Side, requested: Blocking) -> bool:

@@ -24,6 +24,8 @@ _runners: dict[Hashable, Runner] = {}  # Planning takes longer than a small prod
 
 def run(problems: Sequence[Problem]) -> None:
     """Problems that share their algebra, and differ only in their arrays, run side by side."""
+    if problems and problems[0].members:
+        return _run_together(problems)
     problems = dots.in_words(problems)
     if len(problems) == 1:
         k_parts = plan.depth_parts(problems[0])

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, c_void_p
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -20,7 +21,7 @@ import numba
 from hmlp.gkmx.host_threads import openmp_counts_restored
 from hmlp.gkmx.settings import current
 from hmlp.jit import raw
-from hmlp.jit.compiled import cached
+from hmlp.jit.compiled import cached, entry_point
 from hmlp.jit.internals import compiling, threads_have_started
 
 # Threads that ran before this import may be those of a parent process.
@@ -120,7 +121,17 @@ def in_parallel(work: Callable[[Any], Any], tasks: Sequence[Any]) -> None:
     on_pool(take_all, min(current().threads, len(tasks)))
 
 
-def launch(nest: Any, job: int, workers: int, owner: object) -> None:
+class Routine:
+    """A function of a job's address and a worker's number, compiled."""
+
+    def __init__(self, function: Callable[[int, int], None]) -> None:
+        self._compiled = entry_point(function)
+        self.address: int = self._compiled.address
+        # It releases the GIL. ctypes converts pointers in half the time that it takes for other integers.
+        self.work = CFUNCTYPE(None, c_void_p, c_void_p)(self.address)
+
+
+def launch(nest: Routine, job: int, workers: int, owner: object) -> None:
     """Runs nest(job, worker) for each worker. `owner` keeps the job's memory alive."""
     if workers == 1:
         nest.work(job, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from ctypes import sizeof
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from hmlp.microkernels.descent import root_of
 from hmlp.microkernels.frame import VIEW_BYTES, Slots, View
 from hmlp.packing.panels import packer
 from hmlp.problem.domains import Ranges
-from hmlp.problem.problem import Opened, Operand, Problem
+from hmlp.problem.problem import Members, Opened, Operand, Problem, shapes_of
 
 _CACHE_LINE = 64
 
@@ -37,6 +37,8 @@ def sides(problem: Problem, plan: Schedule) -> tuple[Operand, Operand]:
 
 def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray]:
     """The arrays whose addresses the table needs: those of the views, then the picks, then the ranges."""
+    if problem.members:  # Its table has theirs from the start.
+        return []
     lane, row = sides(problem, plan)
     lane_arrays = lane.arrays if lane.packed is None else (lane.packed,)
     ranges: tuple[np.ndarray, ...] = problem.domain[:3] if type(problem.domain) is Ranges else ()
@@ -47,9 +49,13 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
 def lay_out(plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]) -> Layout:
     job = _job(plan, problems[0], sinks[0])
     fields = [("entry", Entry), ("views", View, (job.views,)), ("axes", np.int64, (job.batch_axes, 1 + job.views))]
-    entries = np.zeros(len(problems), fields)
-    job.tasks = _fill_entries(entries["entry"], plan, problems)
-    _fill_views(entries["views"], entries["axes"], plan, problems, sinks)
+    shapes = shapes_of(problems)
+    entries = np.zeros(len(shapes), fields)
+    job.tasks = _fill_entries(entries["entry"], shapes, plan, problems)
+    if members := problems[0].members:
+        _fill_places(entries["views"], plan, problems[0], members, sinks[0])
+    else:
+        _fill_views(entries["views"], entries["axes"], plan, problems, sinks)
     job.grab = max(1, min(64, job.tasks // (64 * plan.workers)))
     # Spare lines keep the counter and each worker's record off their neighbours' cache lines.
     job.counter_at = sizeof(Job) + _CACHE_LINE
@@ -58,9 +64,8 @@ def lay_out(plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]
     job.worker_bytes = WORKER_BYTES + job.views * VIEW_BYTES + _CACHE_LINE
     job.shared.init = end = job.workers_at + plan.workers * job.worker_bytes
     table = (bytes(job).ljust(job.entries_at, b"\0") + entries.tobytes()).ljust(end, b"\0")
-    offsets = (
-        job.entries_at + job.entry_bytes * np.arange(len(entries))[:, None] + _address_offsets(job, plan, problems[0])
-    )
+    starts = job.entries_at + job.entry_bytes * np.arange(0 if members else len(entries))
+    offsets = starts[:, None] + _address_offsets(job, plan, problems[0])
     return Layout(array("q", table), (offsets.ravel() // 8).tolist(), range(job.workers_at, end, job.worker_bytes))
 
 
@@ -127,9 +132,9 @@ def _ahead_bytes(plan: Schedule, problem: Problem) -> int:
     return _CACHE_LINE * ceil_div(size, _CACHE_LINE * tiles * max(1, ceil_div(k, plan.blocks.depth)))
 
 
-def _fill_entries(entries: np.ndarray, plan: Schedule, problems: Sequence[Problem]) -> int:
+def _fill_entries(entries: np.ndarray, shapes: np.ndarray, plan: Schedule, problems: Sequence[Problem]) -> int:
     """Cuts each problem into tasks, and gives their number."""
-    tasks, m, n, k = np.array([problem.shape for problem in problems], np.int64).T
+    tasks, m, n, k = shapes.T.copy()
     i, j = ("rows", "lanes") if plan.code.kernel.ending.lanes_along_j else ("lanes", "rows")
     entries[i]["extent"], entries[j]["extent"], entries["depth"]["extent"] = m, n, k
     for axis, span in zip(("lanes", "rows", "depth"), plan.spans, strict=True):
@@ -137,7 +142,8 @@ def _fill_entries(entries: np.ndarray, plan: Schedule, problems: Sequence[Proble
     if isinstance(domain := problems[0].domain, Ranges):
         entries[i]["count"], entries[j]["count"] = len(domain.row_edges) - 1, 1
     tasks *= entries["lanes"]["count"] * entries["rows"]["count"] * entries["depth"]["count"]
-    entries["first_task"], entries["first_batch"] = tasks.cumsum() - tasks, [each.first_batch for each in problems]
+    entries["first_task"] = tasks.cumsum() - tasks
+    entries["first_batch"] = np.arange(len(shapes)) if problems[0].members else [each.first_batch for each in problems]
     return int(tasks.sum())
 
 
@@ -172,3 +178,19 @@ def _fill_views(
             view["part_stride"] = outer.pop(0)
         for axis, strides in enumerate(reversed(outer)):
             axes[:, axis, 1 + number] = strides
+
+
+def _fill_places(views: np.ndarray, plan: Schedule, problem: Problem, members: Members, sink: Opened) -> None:
+    """As `_fill_views`, with the addresses, for a problem that has `members`."""
+    along_j, heights = plan.code.kernel.ending.lanes_along_j, members.shapes[:, 0]
+    results: list[Any] = [places.T for places in members.out] or [
+        (state.ctypes.data + (heights.cumsum() - heights) * state.strides[-2], *state.strides[-2:])
+        for state in sink.arrays
+    ]
+    if problem.start and members.start is not None:
+        results.insert(0, members.start.T)
+    places: list[Any] = [(address, *(strides[::-1] if along_j else strides)) for address, *strides in results]
+    places += [members.b.T, members.a.T] if along_j else [members.a.T, members.b.T]
+    arrays = [*(problem.start or ()), *sink.arrays, *(side.arrays[0] for side in sides(problem, plan))]
+    for view, place, each in zip(views.T, places, arrays, strict=True):
+        (view["address"], view["across"], view["along"]), view["item_size"] = place, each.itemsize

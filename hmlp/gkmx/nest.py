@@ -17,14 +17,15 @@ Ctrl-C is seen, and resume with its packed blocks intact.
 
 from __future__ import annotations
 
-from ctypes import CFUNCTYPE, c_void_p, sizeof
+from ctypes import sizeof
 from functools import cache
 from typing import Any
 
 from hmlp.gkmx import table
+from hmlp.gkmx.launch import Routine
 from hmlp.gkmx.table import ENTRY_BYTES, SPAN_BYTES, WORKER_BYTES, entry_at, job_at, span_at, view_at, worker_at
 from hmlp.jit import raw
-from hmlp.jit.compiled import entry_point, internal
+from hmlp.jit.compiled import internal
 from hmlp.microkernels.frame import OVERRUN, VIEW_BYTES, Slots
 
 _STEP_OVERHEAD = 4096  # What the bookkeeping of one step costs, in the units of `Job.step_cost`.
@@ -229,12 +230,6 @@ def _work(job_address: int, number: int) -> None:
             job.shared.stop = 1
 
 
-class Nest:
-    def __init__(self) -> None:
-        self._compiled = entry_point(_work)
-        self.address: int = self._compiled.address
-        # It releases the GIL. ctypes converts pointers in half the time that it takes for other integers.
-        self.work = CFUNCTYPE(None, c_void_p, c_void_p)(self.address)
-
-
-nest = cache(Nest)
+@cache
+def nest() -> Routine:
+    return Routine(_work)

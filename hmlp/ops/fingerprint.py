@@ -42,7 +42,7 @@ _FIXED = {
 }
 _READS_STATE = frozenset("random load loadtxt fromfile __globals__ __closure__".split())
 _FLOATS = frozenset([float, np.float32, np.float64])
-_DEEPEST = 6
+_DEEPEST, _LONGEST_LIST = 6, 16
 _CAUTIONS: ContextVar[list[Caution] | None] = ContextVar("cautions", default=None)
 
 
@@ -98,7 +98,7 @@ def fingerprint(value: Any, arrays: list[Any] | None = None, depth: int = 0) -> 
 def _members_of_argument(value: Any) -> Collection[Any] | None:
     """Those of a short list, or the fields of a public class such as `Metric`."""
     if type(value) is list:
-        return value if len(value) <= MAX_TUPLE else None
+        return value if len(value) <= _LONGEST_LIST else None
     return vars(value).values() if type(value).__module__ == "hmlp" and is_dataclass(type(value)) else None
 
 

@@ -34,6 +34,15 @@ def as_magnitudes(least: int, greatest: int, dtype: np.dtype) -> Magnitudes:
     return low, high
 
 
+def of_few(array: Array) -> Magnitudes | None:
+    """The least magnitude but 0, and the greatest, in the fewest calls of NumPy. None unless the array is small."""
+    if not isinstance(array, np.ndarray) or not 0 < array.size < _LEAST_COMPILED or array.dtype.char not in "fd":
+        return None
+    sizes = abs(array)
+    sizes = sizes if sizes.item(sizes.argmin()) > 0 else sizes[sizes > 0]  # Without 0 and NaN.
+    return (sizes.item(sizes.argmin()), sizes.item(sizes.argmax())) if sizes.size else None
+
+
 @step
 def in_one_pass(array: Array) -> Magnitudes | None:
     """The least magnitude but 0, and the greatest. None if the array has NaN, or is small or not contiguous."""

@@ -151,6 +151,21 @@ class Descent(NamedTuple):
         return DescentCode(self.test.graph, self.screen and self.screen.graph, self.leaf, self.is_ordered)
 
 
+class Members(NamedTuple):
+    """Makes a problem stand for many on the CPU, each with its number as `batch`. Its arrays are the largest one's.
+
+    Each has one plain 2-D array for each operand, no domain, and a `Store` or a `Reduce`. A `Reduce` holds the rows of
+    them all, end to end. Nothing written overlaps anything read. A *place* is an array's address and its two strides.
+    """
+
+    shapes: np.ndarray  # (count, 3): m, n and k.
+    a: np.ndarray  # (count, 3): places.
+    b: np.ndarray
+    held: object  # Keeps all that memory alive.
+    start: np.ndarray | None = None  # For a problem that has one array as its start.
+    out: tuple[np.ndarray, ...] = ()  # For each array of a `Store`.
+
+
 class Problem(NamedTuple):
     algebra: Algebra
     a: Operand
@@ -163,6 +178,7 @@ class Problem(NamedTuple):
     mask: Op | None = None  # Gives one bool. `run` folds it into the algebra.
     clouds: tuple[Cloud, Cloud] | None = None  # With these, `run` looks for pairs that lie too far apart to matter.
     descent: Descent | None = None
+    members: Members | None = None
 
     @property
     def shape(self) -> Shape:
@@ -172,9 +188,18 @@ class Problem(NamedTuple):
     @property
     def alignment(self) -> int:
         """Blocks of rows begin and end at multiples of this, or at m. Slivers whose width divides it keep to one."""
+        if self.members:
+            return 1
         edges = self.domain.row_edges if isinstance(self.domain, Ranges) else None
         return 0 if edges is None else int(np.gcd.reduce(edges[edges < self.shape.m]))
 
     @property
     def is_restricted(self) -> bool:
         return isinstance(self.domain, Ranges) or self.domain != ALL_PAIRS
+
+
+def shapes_of(problems: Sequence[Problem]) -> np.ndarray:
+    """A row with the `Shape` of each problem, or of each of the sole one's `members`."""
+    if members := problems[0].members:
+        return np.column_stack([np.ones(len(members.shapes), np.int64), members.shapes])
+    return np.array([problem.shape for problem in problems], np.int64)

@@ -18,6 +18,7 @@ from hmlp.ops.shortcuts import with_shortcut
 from hmlp.problem.problem import Problem
 from hmlp.products.arguments import Product, check_product, check_products, check_types, is_list_batch, opC, opN, opT
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list, pose
+from hmlp.products.lists import evaluate_listed, listed_products
 from hmlp.products.strassen import by_strassen, term_dtype
 from hmlp.reuse import reusing
 
@@ -207,6 +208,8 @@ def _run(
     mask: Op | None = None,
 ) -> Any:
     reduces = "opreduce" in ops
+    if method is None and (listed := listed_products(trans_a, trans_b, A, B, out, reduces=reduces)):
+        return evaluate_listed(listed, recipe_for(listed.largest, ops, accumulate, mask))
     if is_list_batch(A, B, out):
         products = check_products(trans_a, trans_b, A, B, out, reduces=reduces, device=True)
         return evaluate_list(products, lambda each: recipe_for(each, ops, accumulate, mask), method)

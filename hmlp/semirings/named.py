@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.arrays import Array, native
 from hmlp.ops.algebra import gkmm_algebra
-from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Store
 from hmlp.products.arguments import Product, cast_for_out, check_products, is_list_batch, opN
 from hmlp.products.evaluate import Method, Recipe, evaluate, evaluate_list
+from hmlp.products.lists import evaluate_listed, listed_products
 from hmlp.reuse import reusing
 from hmlp.run import run
 from hmlp.semirings import boolean, logspace, tropical
 from hmlp.semirings.common import Types
-
-_TINY_TERMS = 1 << 15  # A few microseconds of arithmetic.
 
 # A long float32 sum drifts: a million terms of 0.1, by 1e-4. Where so few rows or columns share each element
 # that reading it is much of the cost, such a sum is kept in float64.
@@ -105,10 +102,8 @@ def matmul(
     (array([0., 1., 3.]), array([0, 0, 1]))
     """
     check_semiring(semiring, "return_arg" if return_arg else None)
-    if type(A) is type(B) is np.ndarray and A.ndim == B.ndim == 2 and out is None and not return_arg:
-        (m, k), (depth, n) = A.shape, B.shape
-        if k == depth and m * n * (k + 1) <= _TINY_TERMS:
-            return _tiny(as_array(A, "A"), as_array(B, "B"), semiring)
+    if (listed := listed_products(opN, opN, A, B, out, reduces=False)) and not _method(semiring, [listed.largest]):
+        return evaluate_listed(listed, _recipe_for(semiring, return_arg, *_extremes([listed.largest]), listed.largest))
     products = check_products(opN, opN, A, B, out, reduces=False, device=True)
     recipe_for, method = partial(_recipe_for, semiring, return_arg, *_extremes(products)), _method(semiring, products)
     if is_list_batch(A, B, out):
@@ -142,14 +137,6 @@ def _method(semiring: str, products: list[Product]) -> Method | None:
     if not any(is_worth(product.a, product.b) for product in products):
         return None
     return lambda problem: method(problem) if is_worth(*problem.a.arrays, *problem.b.arrays) else run(problem)
-
-
-def _tiny(A: np.ndarray, B: np.ndarray, semiring: str) -> np.ndarray:
-    """Two small matrices need no batches, aliasing or shortcut, each of which outlasts their arithmetic."""
-    algebra, _, prepare_a, prepare_b = _recipe(semiring, Types(A.dtype, B.dtype))[:4]
-    C = np.empty((len(A), B.shape[1]), algebra.dtypes[0])
-    run(Problem(algebra, Operand((A,), prepare_a), Operand((B.T,), prepare_b), Store((C,))))
-    return C
 
 
 def _extremes(products: list[Product]) -> tuple[int, bool]:

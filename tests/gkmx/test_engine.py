@@ -17,6 +17,7 @@ from hmlp.ops.algebra import gkmm_algebra, prepare_op
 from hmlp.ops.graph import Shortcut
 from hmlp.problem.problem import Operand
 from hmlp.problem.sinks import Store
+from hmlp.products import primitives
 from hmlp.run import run
 from tests.support.problems import F32, blockings, product, seeds, sizes, whole_numbers
 
@@ -123,3 +124,14 @@ def test_inner_loops_keep_the_tile_in_registers(isa, size, dtype, ops):
     arithmetic = re.findall(r"\t(?:vfmadd\w+|vminp.)\t.*%[yz]mm|\t(?:fmla|fcmgt)\tv", inner)
     assert len(arithmetic) == kernel.unroll * kernel.rows * kernel.lanes // kernel.vector
     assert not re.search(r"%rsp|%rbp\).*mm|\[sp|\[x29", inner)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_rows_that_stay_in_cache_are_read_where_they_lie(dtype):
+    rng = np.random.default_rng(0)
+    for m, n, k in [(64, 64, 64), (67, 101, 33), (45, 70, 700)]:
+        A, B = rng.integers(-9, 9, (m, k + 1)).astype(dtype)[::-1, 1:], rng.integers(-9, 9, (k, n)).astype(dtype)
+        problem = primitives.largest_problem(hmlp.gkmm, "N", "N", A, B)
+        code = plan.schedule([problem], cpu.host()._replace(isa=cpu.ISAS["avx2"], l2=1 << 20), 1, None, 1).code
+        assert code.kernel.row_reading == "cached"
+        np.testing.assert_array_equal(hmlp.gkmm("N", "N", A, B), A @ B)

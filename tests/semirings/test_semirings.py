@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 import hmlp
 from hmlp import add, gkmm, matmul, mul, opN
-from hmlp.semirings import boolean, logspace, named, tropical
+from hmlp.semirings import boolean, logspace, tropical
 
 UFUNCS = {
     "min_plus": (np.minimum, np.add),
@@ -122,7 +122,6 @@ def test_integer_graphs_at_the_edge_of_the_plain_add(semiring, dtype, beyond, mo
 def test_or_and_on_words(k, monkeypatch):
     monkeypatch.setattr(boolean, "_WORDS_WIDTH", 1)
     monkeypatch.setattr(boolean, "_WORDS_TERMS", 1)
-    monkeypatch.setattr(named, "_TINY_TERMS", -1)
     rng = np.random.default_rng(0)
     A, B = rng.choice([0, -0.0, 0.5, nan], (2, 9, k), p=[0.5, 0.4, 0.05, 0.05]), rng.random((k, 11)) < 0.1
     check(A, B, "or_and")
@@ -160,7 +159,6 @@ def test_plus_times_is_numpys_matmul(dtype):
 @pytest.fixture(params=["term by term", "shifted"])
 def log_route(request, monkeypatch):
     if request.param == "shifted":
-        monkeypatch.setattr(named, "_TINY_TERMS", -1)
         sizes = {"_SHIFT_WIDTH": 1, "_CALL_TERMS": 1, "_BAND": 3, "_SLICE_ELEMENTS": 50}
         for name, value in sizes.items():
             monkeypatch.setattr(logspace, name, value)

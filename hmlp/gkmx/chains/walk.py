@@ -14,8 +14,9 @@ from ctypes import Structure, sizeof
 from functools import cache
 from typing import Any
 
+from hmlp.gkmx.launch import Routine
 from hmlp.jit import raw
-from hmlp.jit.compiled import entry_point, internal
+from hmlp.jit.compiled import internal
 from hmlp.jit.records import Address, offset, reader, record
 from hmlp.microkernels.frame import Frame, View
 from hmlp.microkernels.link import Constants, Link
@@ -198,5 +199,5 @@ def _work(walk_address: int, number: int) -> None:
 
 
 @cache
-def walker() -> Any:
-    return entry_point(_work)
+def walker() -> Routine:
+    return Routine(_work)
