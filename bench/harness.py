@@ -44,7 +44,7 @@ TURN = 0.1  # Seconds. A contestant repeats a quick call for this long, so that 
 ROUNDS = 3
 PATIENCE = 1.5  # Seconds. A slow peer that takes less gets as many turns as we do.
 PACKAGES = """hmlp numpy scipy numba llvmlite scikit-learn faiss-cpu pykeops pykdtree tropical-gemm dask torch
-cupy-cuda13x""".split()
+geomloss hmmlearn fmm3dpy numkong cupy-cuda13x""".split()
 
 
 def close(tolerance: float | None = None) -> Comparison:

@@ -62,7 +62,6 @@ def _layout(problem: Problem, k_parts: int) -> Hashable:
         shortcut and (shortcut.step.graph, shortcut.hazard.graph),
         (a.prepare and a.prepare.graph, len(a.arrays), b.prepare and b.prepare.graph, len(b.arrays), len(a.picks)),
         problem.descent and (problem.descent.code, problem.descent.lanes),
-        None if b.packed is None else b.packed.shape,
         domain if type(domain) is Band else (domain.extent(), domain.pairs(), domain.band, problem.alignment),  # type: ignore[union-attr]
         (type(sink), len(b.picks), first_batch, k_parts, current().blocking, cpu.host()),
         *[(array.dtype, array.shape, array.strides) for array in _arrays(problem)],

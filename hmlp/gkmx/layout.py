@@ -40,10 +40,9 @@ def arrays_of(problem: Problem, sink: Opened, plan: Schedule) -> list[np.ndarray
     if problem.members:  # Its table has theirs from the start.
         return []
     lane, row = sides(problem, plan)
-    lane_arrays = lane.arrays if lane.packed is None else (lane.packed,)
     ranges: tuple[np.ndarray, ...] = problem.domain[:3] if type(problem.domain) is Ranges else ()
     ranges += (problem.descent.walked,) if problem.descent else ()
-    return [*(problem.start or ()), *sink.arrays, *lane_arrays, *row.arrays, *lane.picks, *row.picks, *ranges]
+    return [*(problem.start or ()), *sink.arrays, *lane.arrays, *row.arrays, *lane.picks, *row.picks, *ranges]
 
 
 def lay_out(plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]) -> Layout:
@@ -163,7 +162,7 @@ def _address_offsets(job: Job, plan: Schedule, problem: Problem) -> list[int]:
 def _fill_views(
     views: np.ndarray, axes: np.ndarray, plan: Schedule, problems: Sequence[Problem], sinks: Sequence[Opened]
 ) -> None:
-    lane, batch = sides(problems[0], plan)[0], problems[0].a.shape[:-2]
+    batch = problems[0].a.shape[:-2]
     results = len(problems[0].start or ()) + len(sinks[0].arrays)
     listed = [arrays_of(problem, sink, plan) for problem, sink in zip(problems, sinks, strict=True)]
     axes[:, :, 0] = batch[::-1]
@@ -171,8 +170,6 @@ def _fill_views(
         *outer, across, along = np.array([each.strides for each in arrays], np.int64).T
         if number < results and plan.code.kernel.ending.lanes_along_j:
             across, along = along, across
-        elif number == results and lane.packed is not None:  # Sliver s begins where lane s * lanes would.
-            outer, across, along = [], outer[0] // lane.packed.shape[2], across
         view["across"], view["along"], view["item_size"] = across, along, arrays[0].itemsize
         if len(outer) > len(batch):
             view["part_stride"] = outer.pop(0)

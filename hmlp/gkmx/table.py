@@ -11,7 +11,7 @@ from hmlp.jit.records import Address, offset, reader, record
 from hmlp.microkernels.frame import Frame, Shared, View
 
 # The lane operand is packed; or read where it lies, but for a ragged last sliver; or never packed.
-PACK, IN_PLACE, PREPACKED, TRANSPOSED = range(4)
+PACK, IN_PLACE, TRANSPOSED = range(3)
 
 
 @record

@@ -46,8 +46,6 @@ class Operand(NamedTuple):
     prepare: Op | None = None
     # For each array, the lines that make up the operand, as contiguous int64: it is array[..., picks, :].
     picks: tuple[Array, ...] = ()
-    # The sole 2-D array as `prepack` laid it out. For b, with a sink whose lanes run along j, and no `Ranges`.
-    packed: np.ndarray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

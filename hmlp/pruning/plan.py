@@ -194,7 +194,7 @@ def _in_ranges(goal: Goal, walk: Walk) -> Pruning:
     def run() -> None:
         is_natural = rows.order is None and columns.order is None
         posed, deliver = (problem, lambda: None) if is_natural else goal.reordered(rows.lines, columns.lines)
-        walk.solve(posed._replace(b=posed.b._replace(packed=None), domain=kept))
+        walk.solve(posed._replace(domain=kept))
         deliver()
 
     return Pruning("", run, cost)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import hmlp
 from hmlp.ops.algebra import gkrm_algebra
-from hmlp.packing.panels import prepack
 from hmlp.problem.domains import Band
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Condense, Nearest, Reduce, Within
@@ -45,14 +44,14 @@ def test_weigh(as_if_large, m, n, k, columns, seed, blocking, dtype):
     np.testing.assert_array_equal(out, a @ b.T @ weights)
 
 
-@given(sizes, st.integers(2, 150), sizes, seeds, blockings, st.booleans(), st.integers(1, 3), st.data())
-def test_nearest_and_within(m, n, k, seed, blocking, prepacked, threads, data):
+@given(sizes, st.integers(2, 150), sizes, seeds, blockings, st.integers(1, 3), st.data())
+def test_nearest_and_within(m, n, k, seed, blocking, threads, data):
     a, b, limits = whole_numbers(seed, (m, k), (n, k), (m,))
     b[n // 2, 0], skip, count = np.nan, np.arange(m) % n, data.draw(st.integers(1, n - 1))
     nearest, within = Nearest(np.empty((m, count)), np.empty((m, count), int), skip), Within(limits, [], skip)
     with hmlp.options(blocking=blocking, threads=threads):
         for sink in (nearest, within):
-            run(product(a, b, sink)._replace(b=Operand((b,), None, (), prepack(b) if prepacked else None)))
+            run(product(a, b, sink))
     values = a @ b.T
     order = np.array([row[row != own][:count] for row, own in zip(values.argsort(stable=True), skip, strict=True)])
     np.testing.assert_array_equal(nearest.indices, order)
