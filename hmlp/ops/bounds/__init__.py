@@ -1,12 +1,12 @@
 """Interval evaluation of graphs: what an op can give, or raise, for inputs anywhere in a box.
 
 `ranges` evaluates on the host. `decided` writes a graph that does so, as cheaply as the host's findings allow.
-Both follow the table in rules.py.
+`enclosed` does the same for a number. All follow the table in rules.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from hmlp.ops.bounds.interval import Interval, extremes, on_host
 from hmlp.ops.bounds.loads import load_in_box, range_of_load
 from hmlp.ops.bounds.rules import applied, bounded, exact
+from hmlp.ops.bounds.smoothness import is_smooth
 from hmlp.ops.bounds.terms import Writer, no
 from hmlp.ops.graph import Node, Op
 from hmlp.ops.kinds import BOOL
@@ -46,15 +47,42 @@ def decided(op: Op, boxed: Collection[str], inputs: Mapping[str, Range]) -> Op:
     `inputs` has ranges over the whole problem, within which every box and every other value must lie.
     A result is a `const` node if those ranges decide it, or if nothing can be bounded.
     """
-    writer, found = Writer(op.values), list[Interval]()
+    writer, found, raises = _in_boxes(op, boxed, inputs)
+    result = found[op.graph.results[0]]
+    return _written(writer, [writer.lift(answer, BOOL) for answer in (result.high | raises, result.low & no(raises))])
+
+
+def enclosed(op: Op, inputs: Mapping[str, Range]) -> Op:
+    """For an op with one float result, the op that bounds it over a box of all its inputs, as `decided` takes them.
+
+    It gives (low, high, is smooth), in the sense of smoothness.py. Where the value may be NaN or the op may raise,
+    that is (-inf, inf, False).
+    """
+    writer, found, raises = _in_boxes(op, inputs, inputs)
+    result = found[op.graph.results[0]]
+    with np.errstate(all="ignore"):
+        is_sound = writer.lift(no(raises | result.nan), BOOL)
+        smooth = writer.lift(is_smooth(op.graph, found), BOOL)
+    ends = [
+        writer.select(is_sound, writer.lift(end, result.dtype), writer.lift(otherwise, result.dtype))
+        for end, otherwise in ((result.low, -np.inf), (result.high, np.inf))
+    ]
+    return _written(writer, [*ends, writer.both(is_sound, smooth)])
+
+
+def _in_boxes(op: Op, boxed: Collection[str], inputs: Mapping[str, Range]) -> tuple[Writer, list[Interval], Any]:
+    """Each node's interval, as terms of the writer, and whether the op may raise."""
+    writer, found, raises = Writer(op.values), list[Interval](), False
     with np.errstate(all="ignore"):
         for node, whole in zip(op.graph.nodes, _on_host(op, inputs), strict=True):
             found.append(_in_box(writer, node, tuple([found[arg] for arg in node.args]), whole, boxed))
-    (result,), raises = op.graph.results, False
     for fault in op.graph.faults:
         raises = raises | found[fault].high
-    answers = found[result].high | raises, found[result].low & no(raises)
-    graph, slots = writer.finish([writer.lift(answer, BOOL) for answer in answers], ())
+    return writer, found, raises
+
+
+def _written(writer: Writer, results: Sequence[int]) -> Op:
+    graph, slots = writer.finish(results, ())
     values = tuple([writer.values[slot] for slot in slots])
     writer.values.clear()  # An interval and its magnitude form a cycle, which would keep the user's arrays alive.
     return Op(graph, values)
