@@ -8,6 +8,7 @@ from typing import Any
 
 from hmlp import run
 from hmlp.gkmx.report import Plan
+from hmlp.kernels.approximate import checked_rtol, proxies_in
 from hmlp.kernels.functions import kernel_sum
 from hmlp.neighbors.functions import knn
 from hmlp.products.primitives import gkmm, gkrm, largest_problem
@@ -46,10 +47,16 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         return run.explain(largest_problem(function, *args, **kwargs))
     if not any(function is each for each in (pairwise, kernel_sum, knn)):
         raise TypeError(f"function must be hmlp.gkmm or hmlp.gkrm, or pairwise, kernel_sum or knn, not {function!r}")
-    problem = run.first_problem(partial(function, *args, **kwargs))
+    exactly = {"rtol": 0} if function is kernel_sum else {}
+    problem = run.first_problem(partial(function, *args, **kwargs | exactly))
     if problem is None:
         raise ValueError("the call has no pairs, so there is nothing to explain")
     plan = run.explain(problem)
     if kwargs.get("blocks") is not None and not plan.skips:
         plan.skipping = "no, beyond the pairs that blocks leaves out"
+    elif exactly and checked_rtol(kwargs.get("rtol", 0)):
+        if summary := proxies_in(partial(function, *args, **kwargs)):
+            plan.skips, plan.skipping = True, summary
+        else:
+            plan.skipping += "; no proxy points, but terms within rtol are dropped if that pays"
     return plan

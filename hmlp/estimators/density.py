@@ -14,6 +14,7 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from hmlp.estimators import checks
+from hmlp.kernels.approximate import Sum, budget, checked_rtol, may_have_proxies, proxied_log_sums
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums
 from hmlp.kernels.terms import Kernel
@@ -53,7 +54,7 @@ _RULES = {
 
 
 class KernelDensity(BaseEstimator):
-    """Exact kernel density estimation, in the log domain.
+    """Kernel density estimation, in the log domain. It is exact unless a tolerance is given.
 
     Parameters
     ----------
@@ -64,8 +65,10 @@ class KernelDensity(BaseEstimator):
         A metric of `hmlp.cdist`. Only with the Euclidean one does the density integrate to 1.
     metric_params : dict, optional
         The metric's parameters.
-    algorithm, atol, rtol, breadth_first, leaf_size
-        Checked, but without effect: the sum is always exact.
+    atol, rtol : float, default 0
+        Each density may be off by `atol`, plus `rtol` times itself.
+    algorithm, breadth_first, leaf_size
+        Checked, but without effect.
 
     Attributes
     ----------
@@ -114,7 +117,8 @@ class KernelDensity(BaseEstimator):
         checks.one_of(self.algorithm, "algorithm", ("auto", "ball_tree", "kd_tree"))
         checks.positive_integer(self.leaf_size, "leaf_size")
         for name in ("atol", "rtol"):
-            check_scalar(getattr(self, name), name, Real, min_val=0)
+            if math.isnan(check_scalar(getattr(self, name), name, Real, min_val=0)):
+                raise ValueError(f"{name} must be at least 0, not nan")
         if isinstance(self.bandwidth, str):
             checks.one_of(self.bandwidth, "bandwidth", _RULES)
         elif not 0 < check_scalar(self.bandwidth, "bandwidth", Real) < math.inf:
@@ -130,20 +134,17 @@ class KernelDensity(BaseEstimator):
         check_is_fitted(self, "bandwidth_")
         X = checks.points(self, X, self.metric, reset=False)
         (n, d), width = self._fit_X.shape, np.float64(self.bandwidth_)
-        name = self.kernel.lower()
-        part, function, log_mass = _PROFILES[name]
-        is_rbf = name == "gaussian" and checks.lower_case(self.metric) == "euclidean" and not self.metric_params
-        if is_rbf and 1e-150 < width < 1e150:  # Saves the root.
-            as_float64 = np.empty(0)  # Weights of that dtype make the kernel float64.
-            kernel = describe(X, self._fit_X, "rbf", {"gamma": 0.5 / width**2}, as_float64, rescaled=True)[0]
-        else:
-            parts: dict[str, Any] = {part: lambda t, i, j: function(t / width)}
-            kernel = self._distances(X, self._fit_X)._replace(**parts)
-        weights = self._sample_weight
-        with np.errstate(divide="ignore"):
-            totals = log_sums(kernel, None if weights is None else np.log(weights))
+        weights, log_mass = self._sample_weight, _PROFILES[self.kernel.lower()].log_mass
         log_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1) + d * math.log(width)
-        return totals - (math.log(n if weights is None else weights.sum()) + log_ball + log_mass(d))
+        log_whole = math.log(n if weights is None else weights.sum()) + log_ball + log_mass(d)
+        with np.errstate(divide="ignore"):
+            logs, log_atol = None if weights is None else np.log(weights), float(np.log(self.atol)) + log_whole
+        kernel = self._kernel_on(X, self._fit_X, True)
+        kernel, totals = kernel._replace(rtol=budget(checked_rtol(self.rtol), kernel.real)), None
+        if (kernel.rtol or self.atol) and may_have_proxies(kernel) and "boxsize" not in (self.metric_params or {}):
+            task = Sum(X, self._fit_X, self._kernel_on, kernel.rtol, kernel.real, isinstance(self.metric, str))
+            totals = proxied_log_sums(task, logs, log_atol)
+        return (log_sums(kernel, logs) if totals is None else totals) - log_whole
 
     def score(self, X: Any, y: Any = None) -> float:
         """The log-likelihood of all the rows of X together. `y` is ignored."""
@@ -163,6 +164,16 @@ class KernelDensity(BaseEstimator):
             lengths = np.linalg.norm(steps, axis=1, keepdims=True)
             steps *= chdtr(d, lengths**2) ** (1 / d) / lengths
         return centres + self.bandwidth_ * steps
+
+    def _kernel_on(self, X: np.ndarray, Y: np.ndarray, rescaled: bool) -> Kernel:
+        name, width = self.kernel.lower(), np.float64(self.bandwidth_)
+        is_rbf = name == "gaussian" and checks.lower_case(self.metric) == "euclidean" and not self.metric_params
+        if is_rbf and 1e-150 < width < 1e150:  # Saves the root.
+            as_float64 = np.empty(0)  # Weights of that dtype make the kernel float64.
+            return describe(X, Y, "rbf", {"gamma": 0.5 / width**2}, as_float64, rescaled=rescaled)[0]
+        part, function, _ = _PROFILES[name]
+        parts: dict[str, Any] = {part: lambda t, i, j: function(t / width)}
+        return self._distances(X, Y)._replace(**parts)
 
     def _distances(self, X: np.ndarray, Y: np.ndarray) -> Kernel:
         """A kernel that has the metric as its measure, and no parts yet."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
+from hmlp.kernels.approximate import budget, checked_rtol, proxied_log_sums, proxied_means, proxied_sums, sum_of
+from hmlp.kernels.dropping import is_worth_it
 from hmlp.kernels.listed import listed_sums
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums, means, require_real, sums
@@ -109,6 +113,7 @@ def kernel_sum(
     mask: Any = None,
     blocks: Any = None,
     boxsize: Any = None,
+    rtol: float = 0,
     **params: Any,
 ) -> Array:
     """The product of the kernel matrix with `weights`, without forming the matrix.
@@ -138,6 +143,9 @@ def kernel_sum(
         ``mask(i, j)`` or ``mask(i, j, batch)``. A pair for which it is false does not exist.
     blocks : sequence of (rows, columns), optional
         Each is a slice or an integer array. Only those pairs exist, and one that is listed twice counts twice.
+    rtol : float, default 0
+        Each row may be off by this much, times the sum of its terms' magnitudes. In up to three dimensions that
+        brings a large sum down to linear time. 0 gives the exact sum.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -157,7 +165,7 @@ def kernel_sum(
     >>> hmlp.kernel_sum([[1000.0]], [[0.0], [1.0]], [5.0, 7.0], normalize=True)
     array([7.])
     """
-    params = with_boxsize(params, boxsize)
+    params, rtol = with_boxsize(params, boxsize), checked_rtol(rtol)
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
@@ -168,12 +176,27 @@ def kernel_sum(
                 X, Y, blocks, kernel, params, columns, logs, mask, normalize=normalize, exclude_self=exclude_self
             )
         else:
-            rescaled = normalize or logs is not None
-            described, dtype = describe(X, Y, kernel, params, factors, logs, rescaled=rescaled, batch=batch)
-            if exclude_self:
-                described = described.without_diagonal(0 if batch is None else batch.own_columns())
-            totals = (means if normalize else sums)(described.masked(mask), columns, logs)
+            totals, dtype = row_sums(X, Y, batch, mask, columns, logs)
         return rounded(totals if several else totals[:, 0], dtype)
+
+    def row_sums(
+        X: Array, Y: Array, batch: Batch | None, mask: Op | None, columns: Any, logs: Any
+    ) -> tuple[Array, Any]:
+        rescaled = normalize or logs is not None
+        described, dtype = describe(X, Y, kernel, params, columns, logs, rescaled=rescaled, batch=batch)
+        described = described.masked(mask)._replace(rtol=budget(rtol, dtype))
+        if batch is not None and _goes_by_members(described, params, batch):
+            return np.concatenate(
+                [row_sums(x, y, None, None, *each)[0] for x, y, *each in _members(batch, columns, logs)]
+            ), dtype
+        if exclude_self:
+            described = described.without_diagonal(0 if batch is None else batch.own_columns())
+        totals = None
+        if task := sum_of(described, X, Y, kernel, params, columns, logs):
+            totals = (proxied_means if normalize else proxied_sums)(
+                task._replace(excludes_self=exclude_self), columns, logs
+            )
+        return (means if normalize else sums)(described, columns, logs) if totals is None else totals, dtype
 
     if blocks is not None:
         refuse_batch(X, Y)
@@ -189,6 +212,7 @@ def kernel_logsumexp(
     *,
     mask: Any = None,
     boxsize: Any = None,
+    rtol: float = 0,
     **params: Any,
 ) -> Any:
     """The logarithm of `kernel_sum`, which does not underflow however far the points are.
@@ -208,6 +232,8 @@ def kernel_logsumexp(
         As for `kernel_matrix`. Your own kernel gives its value, not its logarithm.
     mask : callable, optional
         As for `kernel_sum`.
+    rtol : float, default 0
+        As for `kernel_sum`. If no term is negative, each result is then off by at most this much.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -223,15 +249,37 @@ def kernel_logsumexp(
     >>> hmlp.kernel_logsumexp([[0.0], [1000.0]], [[0.0], [100.0]], gamma=1)
     array([      0., -810000.])
     """
-    params = with_boxsize(params, boxsize)
+    params, rtol = with_boxsize(params, boxsize), checked_rtol(rtol)
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
-        _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
+        return row_logs(X, Y, batch, mask, checked_weights(X, Y, None, log_weights, batch=batch)[1])
+
+    def row_logs(X: Array, Y: Array, batch: Batch | None, mask: Op | None, logs: Any) -> Array:
         described, dtype = describe(X, Y, kernel, params, logs, rescaled=True, batch=batch)
         require_real(dtype)
-        return rounded(log_sums(described.masked(mask), logs), dtype)
+        described = described.masked(mask)._replace(rtol=budget(rtol, dtype))
+        if batch is not None and _goes_by_members(described, params, batch):
+            return np.concatenate([row_logs(x, y, None, None, each) for x, y, each in _members(batch, logs)])
+        task = sum_of(described, X, Y, kernel, params, logs)
+        totals = task and proxied_log_sums(task, logs)
+        return rounded(log_sums(described, logs) if totals is None else totals, dtype)
 
     return _for_each_row(of, X, Y, mask_op(mask), device=False)
+
+
+def _goes_by_members(kernel: Kernel, params: dict[str, Any], batch: Batch) -> bool:
+    """Whether a batch has a tolerance and large members, and nothing in its kernel belongs to one member."""
+    measured = kernel.measured
+    if not kernel.rtol or measured.mask or np.ndim(params.get("gamma", 0)) or batch.count == 1:
+        return False
+    asks_for_member = "block" in measured.algebra.finish.graph.inputs
+    return not asks_for_member and is_worth_it(kernel, batch.pairs() / batch.count)
+
+
+def _members(batch: Batch, *per_column: np.ndarray | None) -> Iterator[tuple[Any, ...]]:
+    """Each member's X and Y, and its part of each array."""
+    for (X, Y), first in zip(batch.members(), batch.first_columns.tolist(), strict=True):
+        yield X, Y, *(None if each is None else each[first : first + len(Y)] for each in per_column)
 
 
 def _for_each_row(compute: Callable[..., Array], X: Any, Y: Any, mask: Op | None, *, device: bool) -> Any:

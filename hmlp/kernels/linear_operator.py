@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hmlp.gate.arrays import as_array
+from hmlp.kernels.approximate import budget, checked_rtol, finite_planes, proxied_matrix, sum_of
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
 from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_sets
 from hmlp.pairs.results import rounded
+from hmlp.summation.blocks import Plan
 
 
 class KernelOperator(LinearOperator):
@@ -32,6 +35,9 @@ class KernelOperator(LinearOperator):
         As for `kernel_matrix`.
     shift : scalar, default 0
         Added to the diagonal. Any other value than 0 needs m = n.
+    rtol : float, default 0
+        K is replaced by one fixed matrix, in which each entry is off by at most `rtol` times itself. The first
+        product prepares it, from the points as they are then.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -47,10 +53,20 @@ class KernelOperator(LinearOperator):
     """
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
+    _rtol = 0.0  # Older pickles have none.
 
     def __init__(
-        self, X: Any, Y: Any = None, kernel: Choice = "rbf", *, shift: Any = 0, boxsize: Any = None, **params: Any
+        self,
+        X: Any,
+        Y: Any = None,
+        kernel: Choice = "rbf",
+        *,
+        shift: Any = 0,
+        boxsize: Any = None,
+        rtol: float = 0,
+        **params: Any,
     ) -> None:
+        self._rtol = checked_rtol(rtol)
         (X, Y), params = point_sets(X, Y), with_boxsize(params, boxsize)
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")
@@ -62,12 +78,21 @@ class KernelOperator(LinearOperator):
         super().__init__(np.result_type(dtype, self._shift), described.shape)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out SciPy's private attributes, which differ between its versions."""
-        return {name: value for name, value in vars(self).items() if name != "_xp"}
+        """Leaves out SciPy's private attributes, which differ between its versions, and what can be prepared again."""
+        return {name: value for name, value in vars(self).items() if name not in ("_xp", "_approximation")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         super().__init__(self.dtype, self.shape)
+
+    @cached_property
+    def _approximation(self) -> Plan | None:
+        """What stands for K, unless the exact matrix is as quick."""
+        if not (rtol := budget(self._rtol, self.dtype)):
+            return None
+        given = self._X, self._Y, self._kernel, self._params
+        task = sum_of(describe(*given)[0]._replace(rtol=rtol), *given)
+        return task and proxied_matrix(task)
 
     # From SciPy 1.18 on, each of the next four may get a stack of operands, along leading axes.
 
@@ -88,9 +113,11 @@ class KernelOperator(LinearOperator):
         vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
         columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
         kernel, dtype = describe(self._X, self._Y, self._kernel, self._params, columns)
-        if adjoint:
-            kernel, columns = kernel.transposed(), columns.conj()
-        product = sums(kernel, columns)
+        matrix, columns = self._approximation, columns.conj() if adjoint else columns
+        if matrix and (planes := finite_planes(columns)) is not None:
+            product = ((matrix.transposed if adjoint else matrix) @ planes).view(np.result_type(columns, np.float64))
+        else:
+            product = sums(kernel.transposed() if adjoint else kernel, columns)
         if self._shift:
             product = product + self._shift * columns.astype(product.dtype, copy=False)
         product = rounded(product.conj() if adjoint else product, np.result_type(dtype, self._shift))

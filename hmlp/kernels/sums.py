@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import allocate
+from hmlp.kernels.dropping import thinned
 from hmlp.kernels.terms import Kernel, Term
 from hmlp.programs.monoids import scaled_sum
+from hmlp.run import run
 from hmlp.tape import step
 
 # Up to this many instructions, measuring each pair twice costs less than keeping a running peak.
@@ -25,7 +28,7 @@ def sums(kernel: Kernel, weights: Array | None, log_weights: Array | None = None
     """The (m, r) products of the kernel's rows with `weights`, which default to one column of ones."""
     if log_weights is not None:
         if weights is not None:
-            weights, log_weights = _balanced(_in_use(weights, log_weights), log_weights, kernel.real)
+            weights, log_weights = _balanced(in_use(weights, log_weights), log_weights, kernel.real)
         kernel = kernel.scaled(log_weights.astype(kernel.real, copy=False))
     value = kernel.value()
     if kernel.dtype.kind != "c":
@@ -55,7 +58,7 @@ def lowered_sums(kernel: Kernel, weights: Array | None, log_weights: Array | Non
     if weights is None:
         return sums(kernel, None), offset, peaks
     ones = np.ones_like(weights, shape=(len(weights), 1))
-    columns = np.concatenate([_in_use(weights, log_weights), ones], axis=1)
+    columns = np.concatenate([in_use(weights, log_weights), ones], axis=1)
     is_huge = (abs(columns) > np.finfo(kernel.real).max / _HEADROOM) & np.isfinite(columns)
     if is_huge.any():  # A sum can overflow where its mean does not.
         columns, offset = columns / _HEADROOM, offset + math.log(_HEADROOM)
@@ -141,23 +144,20 @@ def require_real(dtype: np.dtype) -> None:
 def _peaks(kernel: Kernel) -> Array:
     """Each row's greatest exponent, or the least finite number."""
     assert kernel.exponent is not None
-    return kernel.fold(kernel.exponent, _greater, np.finfo(kernel.real).min)[0]
-
-
-def _greater(c: Any, x: Any) -> Any:
-    return x if x > c else c
+    peaks = allocate(kernel.shape[:1], kernel.real, like=kernel.measured.a.arrays[0])
+    run(kernel.peak_problem(kernel.exponent, peaks))
+    return peaks
 
 
 def _real_sums(kernel: Kernel, term: Term, weights: Array | None) -> Array:
-    if weights is None:
-        return kernel.weigh(term, None)
-    if weights.dtype.kind != "c":
-        return kernel.weigh(term, weights.astype(kernel.real, order="C", copy=False))
+    if weights is None or weights.dtype.kind != "c":
+        weights = None if weights is None else weights.astype(kernel.real, order="C", copy=False)
+        return kernel.weigh(thinned(kernel, term, weights), weights)
     dtype = np.result_type(kernel.real, np.complex64)  # A complex column is summed as two real ones.
-    return kernel.weigh(term, weights.astype(dtype, order="C").view(kernel.real)).view(dtype)
+    return _real_sums(kernel, term, weights.astype(dtype, order="C").view(kernel.real)).view(dtype)
 
 
-def _in_use(weights: Array, log_weights: Array | None) -> Array:
+def in_use(weights: Array, log_weights: Array | None) -> Array:
     """With 0 for the points that are left out, whose weights may be NaN."""
     if log_weights is None:
         return weights

@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     exponent: Term | None = None
     decays: bool = False  # Whether the exponent is known to be at most about 0, so that its exp cannot overflow.
     is_left_out: Callable[[Any, Any], Any] | None = None  # What `without` was given.
+    rtol: float = 0.0  # Its sums may drop terms whose magnitudes add up to this share of a row's.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -141,13 +142,20 @@ class Kernel(NamedTuple):
         """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
         members = identity if isinstance(identity, tuple) else (identity,)
         out = tuple(allocate(self.shape[:1], member.dtype, like=self.measured.a.arrays[0]) for member in members)
+        run(self._folding(term, merge, identity, out))
+        return out
+
+    def peak_problem(self, term: Term, out: Array) -> Problem:
+        """The problem that finds each row's greatest term, or the least finite number."""
+        return self._folding(term, _greater, np.finfo(self.real).min, (out,))
+
+    def _folding(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any, out: tuple[Array, ...]) -> Problem:
         problem = self.problem(term, Reduce(out), opreduce=merge, init_c=identity)
         reduce = problem.algebra.reduce
         assert reduce is not None
         step = with_bounded_exp(reduce.step)
         reduce = reduce._replace(step=step, identity=reduce.init, merge=step)
-        run(problem._replace(algebra=problem.algebra._replace(reduce=reduce)))
-        return out
+        return problem._replace(algebra=problem.algebra._replace(reduce=reduce))
 
     def problem(self, term: Term, sink: Sink, **keywords: Any) -> Problem:
         """The problem that gives `term` to the sink. `keywords` are those of gkmm or, to reduce, of gkrm."""
@@ -161,3 +169,7 @@ class Kernel(NamedTuple):
         finish = followed(inner.finish, with_bounded_exp(outer.finish) if self.decays else outer.finish)
         algebra = Algebra(inner.fold, finish, outer.reduce, outer.dtypes, outer.is_tuple)
         return self.measured._replace(algebra=algebra).problem(sink)
+
+
+def _greater(c: Any, x: Any) -> Any:
+    return x if x > c else c

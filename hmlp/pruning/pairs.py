@@ -22,6 +22,12 @@ from hmlp.problem.sinks import Store
 Solve = Callable[[Problem], None]  # Runs a problem on all its pairs.
 
 MAX_DEPTH = 16  # A fold over more coordinates is not bounded. Boxes would then hardly ever lie apart.
+MAX_ORDERED_DEPTH = 128  # Unless a caller has found them to, and ordered the points. Each coordinate is more code.
+
+
+def deepest(problem: Problem) -> int:
+    is_ordered = problem.clouds is not None and all("order" in cloud.derived for cloud in problem.clouds)
+    return MAX_ORDERED_DEPTH if is_ordered else MAX_DEPTH
 
 
 class Pairs(Assembly):
@@ -44,7 +50,7 @@ class Pairs(Assembly):
         (self.exists,), self.faults = self.include(mask, self.indices) if mask else ([TRUE], [])
         self.may_exist = self.any_of([self.exists, *(node for node, _ in self.faults)])  # Or the mask raises.
         self.results: list[int] | None = None
-        if self.is_whole and problem.shape.k <= MAX_DEPTH and problem.start is None:
+        if self.is_whole and problem.shape.k <= deepest(problem) and problem.start is None:
             self.results = self._unrolled()
 
     def _included(self, op: Op, inputs: dict[str, int]) -> list[int]:

@@ -22,7 +22,7 @@ from hmlp.problem.problem import Problem
 from hmlp.pruning import ranges
 from hmlp.pruning.goals import GOALS, Goal
 from hmlp.pruning.order import kd_order
-from hmlp.pruning.pairs import MAX_DEPTH, Pairs, Solve, narrowest_float
+from hmlp.pruning.pairs import MAX_DEPTH, MAX_ORDERED_DEPTH, Pairs, Solve, deepest, narrowest_float
 from hmlp.pruning.tables import Side
 from hmlp.pruning.walks import Walk, in_blocks
 
@@ -33,6 +33,7 @@ _SUM_HANDICAP = 4  # Nothing can be skipped in most sums, so there even a look a
 _ORDER_WORK = 5000  # To put one point in k-d order.
 # The most that ordering may cost, over the work of all pairs: where a tree nearly always wins, and where it may not.
 _FEW_DIMENSIONS, _LIKELY_STAKE, _UNLIKELY_STAKE = 5, 0.7, 0.007
+_INFORMED_STAKE = 0.1
 _SAMPLE, _MOST_THAT_MATTER = 48, 0.25  # Rows and columns, and the share of their pairs.
 WORTHWHILE = 0.9  # The greatest cost, over that of all pairs.
 _HOPELESS = 1.5  # A descent with so much work enters nearly every leaf.
@@ -57,6 +58,21 @@ def pruning(problem: Problem, solve: Solve) -> Pruning:
     return best
 
 
+def order_ahead(problem: Problem) -> Problem:
+    """Puts its clouds in k-d order, if that costs little. For a caller that knows few of the pairs to matter.
+
+    A tree is then tried in any dimension up to `MAX_ORDERED_DEPTH`.
+    """
+    clouds = set(problem.clouds or ())
+    if all(0 < cloud.points.shape[1] <= MAX_ORDERED_DEPTH for cloud in clouds):
+        # Each coordinate moves with its point.
+        stake = _ORDER_WORK / 4 * sum(cloud.points.size + len(cloud.points) for cloud in clouds)
+        if stake <= _INFORMED_STAKE * _work(problem):
+            for cloud in clouds:
+                Side.of(cloud)
+    return problem
+
+
 def _work(problem: Problem) -> int:
     _, m, n, k = problem.shape
     k = max(k, problem.clouds[0].points.shape[1]) if problem.clouds else k
@@ -70,7 +86,7 @@ def _has_places(problem: Problem) -> bool:
     if problem.clouds is None or (isinstance(domain, Ranges) and domain.pairs() != m * n):
         return False
     shapes = [cloud.points.shape for cloud in problem.clouds]
-    return [count for count, _ in shapes] == [m, n] and all(0 < width <= MAX_DEPTH for _, width in shapes)
+    return [count for count, _ in shapes] == [m, n] and all(0 < width <= deepest(problem) for _, width in shapes)
 
 
 def obstacle(problem: Problem) -> str | None:
