@@ -73,7 +73,7 @@ def integer_product() -> Iterator[Race]:
             Peer("OpenBLAS's float32", lambda: singles[0] @ singles[1].T, 1.6, equal),
             Peer("NumKong, B packed ahead", by_numkong, 1, equal),
         ]
-        yield Race(lambda: hmlp.gkmm("N", "T", A, B, acc_dtype=np.int32), peers, A.size * len(B))
+        yield Race(lambda: hmlp.gkmm("N", "T", A, B, acc_dtype=np.int32), peers, A.size * len(B), rounds=10)
 
 
 def nearest_centre(d: int, centres: int) -> Race:
@@ -81,7 +81,7 @@ def nearest_centre(d: int, centres: int) -> Race:
     theirs = load_faiss().IndexFlatL2(d)
     theirs.add(Y)
     peer = Peer("faiss", lambda: theirs.search(X, 1), 1.2, same_neighbours)
-    return Race(lambda: hmlp.knn(X, Y, 1, "sqeuclidean"), [peer], X.size * centres)
+    return Race(lambda: hmlp.knn(X, Y, 1, "sqeuclidean"), [peer], X.size * centres, rounds=10)
 
 
 def growth(dtype: str) -> Race:

@@ -227,7 +227,7 @@ def _suits_transposing(lane: _Side, tile: Tile, rows: int) -> bool:
     first, *others = lane.operand.arrays
     has_runs = first.strides[-1] == first.itemsize and first.dtype.isnative and first.dtype.kind != "c"
     tiles = blocks.ceil_div(rows, tile.rows)  # Each converts the lanes again.
-    is_light = tiles <= 3 and tiles * cost(lane.prepare) <= blocks.HEAVY and not any(x.strides[-1] for x in others)
+    is_light = tiles <= 2 and tiles * cost(lane.prepare) <= blocks.HEAVY and not any(x.strides[-1] for x in others)
     return has_runs and is_light and tile.lanes in (4, 8, 16, 32, 64)
 
 
