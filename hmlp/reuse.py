@@ -17,7 +17,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from hmlp.gkmx.settings import current
-from hmlp.ops.fingerprint import Changeable, Inputs, fingerprint, with_inputs
+from hmlp.ops.fingerprint import Changeable
+from hmlp.ops.inputs import key_of, with_inputs
 from hmlp.tape.recording import Tape, Unrepeatable
 from hmlp.tape.script import MISS
 from hmlp.tape.steps import current_watch, watching
@@ -47,12 +48,12 @@ class _Record:
         self.floats: dict[int, str] = {}  # Their first values, by place among the inputs.
         self.varying: set[int] = set()
 
-    def note_floats(self, inputs: Inputs) -> None:
+    def note_floats(self, inputs: list[Any]) -> None:
         for place, value in enumerate(inputs):
             if type(value) is not np.ndarray and self.floats.setdefault(place, text := float(value).hex()) != text:
                 self.varying.add(place)
 
-    def is_due(self, inputs: Inputs) -> bool:
+    def is_due(self, inputs: list[Any]) -> bool:
         """Counts a call that no replay has served, and says whether to record it."""
         self.note_floats(inputs)
         if self.hits >= _PAYING_HITS:
@@ -82,7 +83,8 @@ def reusing(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        if current_watch() or (key := _key(function, args, options, inputs := Inputs())) is None:
+        inputs: list[Any] = []
+        if current_watch() or (key := _key(function, args, options, inputs)) is None:
             return function(*args, **options)
         if (record := _records.get(key)) is None:
             if len(_records) >= MAX_KEYS:
@@ -102,8 +104,8 @@ def reusing(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs: Inputs) -> Hashable:
-    """None if the call has none. The first two branches are only quicker ways to a fingerprint."""
+def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs: list[Any]) -> Hashable:
+    """None if the call has none. The first two branches are only quicker forms of `key_of`."""
     key = [function, current(), len(args), *options]
     try:
         for x in (*args, *options.values()) if options else args:
@@ -111,13 +113,15 @@ def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs:
                 key.append((x.dtype, x.shape, x.strides))
                 inputs.append(x)
             else:
-                key.append(x if type(x) is str else fingerprint(x, inputs))
+                key.append(x if type(x) is str else key_of(x, inputs))
     except Changeable:
         return None
     return tuple(key)
 
 
-def _recorded(function: Callable[..., T], args: Any, options: Any, key: Hashable, inputs: Inputs, record: _Record) -> T:
+def _recorded(
+    function: Callable[..., T], args: Any, options: Any, key: Hashable, inputs: list[Any], record: _Record
+) -> T:
     """Makes the call, and gives the record a replay of it if it can."""
     outputs = _outputs(function, args, options)
     if outputs is None:
@@ -133,7 +137,7 @@ def _recorded(function: Callable[..., T], args: Any, options: Any, key: Hashable
         try:
             args = [with_inputs(x, stand_ins) for x in args]
             options = {name: with_inputs(x, stand_ins) for name, x in options.items()}
-            if _key(function, args, options, Inputs()) != key:  # Another thread has changed what an op captured.
+            if _key(function, args, options, []) != key:  # Another thread has changed what an op captured.
                 return result
             with watching(tape) as recorded, tape.errstate():
                 replay, again = tape.finish(function(*args, **options))
@@ -148,10 +152,10 @@ def _recorded(function: Callable[..., T], args: Any, options: Any, key: Hashable
 
 def _outputs(function: Callable[..., Any], args: Any, options: Any) -> set[int] | None:
     """The ids of the arrays that the call may write to. None if they are large, or not arrays of numbers."""
-    given, found = dict(zip(_parameters(function), args, strict=False)) | options, Inputs()
+    given, found = dict(zip(_parameters(function), args, strict=False)) | options, list[Any]()
     for name, value in given.items():
         if name == "out" or np.any(given.get(f"overwrite_{name}")):
-            fingerprint(value, found)
+            key_of(value, found)
     arrays = [x for x in found if type(x) is np.ndarray]
     spans = [abs(stride) * length for x in arrays for stride, length in zip(x.strides, x.shape, strict=True)]
     if sum(spans) > _MAX_OUTPUT_BYTES or any(x.dtype.kind not in "biufc" for x in arrays):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,6 +121,31 @@ def in_a_box(d):
     return hmlp.cdist(d(5, 3), d(7, 3), boxsize=d(3) if d.is_odd else np.array([0.5, 1, np.inf]))
 
 
+class Model:
+    offset = 1.0
+
+    def __init__(self, d):
+        self.gamma, self.cloud, self.options = d(), SimpleNamespace(mass=d(7)), {"shift": d()}
+        self.unused, self.is_on = object(), d.rng.random() < 0.5 or not d.is_odd
+
+    def decay(self, s):
+        return np.exp(-self.gamma * s)
+
+    def pull(self, x, y, i, j):
+        return self.cloud.mass[j] * self.decay(np.sum((x - y) ** 2)) + self.options["shift"] + self.offset
+
+    @property
+    def doubled(self):
+        return 2 * self.gamma
+
+    def __bool__(self):
+        return bool(self.is_on)
+
+
+def a_method(d):
+    return hmlp.pairwise(Model(d).pull, d(5, 3), d(7, 3), "sum")
+
+
 def gemm_in_place(d):
     c = d(7, 5).T
     return blas.gemm(d(), d(5, 3), d(3, 7), d(), c, overwrite_c=1), c
@@ -149,6 +175,10 @@ CALLS = {
     "argmax": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3), "argmax"),
     "top k": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3), hmlp.TopK(2)),
     "histogram": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3), hmlp.Histogram([0, 0.5, 0.7 + d.is_odd / 9, 1])),
+    "scan": lambda d: hmlp.scan(d(3), d(3, 3), d(6, 3), return_path=True),
+    "scan of a stack": lambda d: hmlp.scan(d(3), d(3, 3, dtype="f4"), d(2, 6, 3), "log"),
+    "closure": lambda d: hmlp.closure(d(6, 6), "max_min"),
+    "shortest_paths": lambda d: hmlp.shortest_paths(d(6, 6), directed=False, return_predecessors=True),
     "symm": lambda d: blas.symm(d(), d(5, 5), d(5, 3), d(), d(5, 3)),
     "syrk": lambda d: blas.syrk(d(), d(5, 3)),
     "trsm": lambda d: blas.trsm(d(), d(5, 5), d(5, 3)),
@@ -157,7 +187,7 @@ CALLS = {
         for call in (
             *(captured_values, branch_on_a_captured_float, captured_indices, through_a_helper),
             *(into_an_operand, into_what_may_overlap, into_what_may_be_read_only, with_itself_or_another),
-            *(weighted_vectors, attention, forces, settings_in_an_array, in_a_box, gemm_in_place),
+            *(weighted_vectors, attention, forces, settings_in_an_array, in_a_box, a_method, gemm_in_place),
         )
     },
 }
@@ -214,6 +244,31 @@ def test_changed_globals_and_changed_code_are_seen():
     assert first_row() == repeat(first_row) == [9, 9, 9, 9]
     of_globals.__code__ = (lambda v, i, j: -v).__code__
     assert first_row() == [-1, -1, -1, -1]
+
+
+def helper(model):
+    return model.gamma
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda model: lambda v: v * model.doubled,
+        lambda model: lambda v: v * helper(model),
+        lambda model: lambda v: v * model.offset if model else -v,
+        lambda model: lambda v: v * model.__dict__["gamma"] + model.offset,
+        lambda model: lambda v: v * len(f"{model.gamma}"),
+        lambda model: lambda v: v * len(model.cloud.mass.nonzero()[0]) + model.offset,
+    ],
+)
+def test_whatever_an_op_takes_from_an_object_is_seen(op):
+    """At first all the models are alike, so only the recording can tell what the op depends on."""
+    X, hostile = Data()(5, 3), Data(1)
+    hostile.is_odd = True
+    for turn in range(24):
+        model = Model(Data() if turn < 7 else hostile)
+        call = functools.partial(hmlp.gkmm, "N", "T", X, X, opkernel=op(model))
+        assert outcome(call) == as_a_first_call(call)
 
 
 def test_the_sign_of_a_captured_zero_is_seen():

@@ -27,6 +27,7 @@ from hmlp.ops.recorder import IMPURE, Recorder, operand, type_of
 from hmlp.ops.symbol import Symbol
 from hmlp.ops.vector_functions import on_vectors
 from hmlp.ops.vectors import Point, Vector, as_vector, point
+from hmlp.tape import is_recording
 
 INDEX = Form((Type("int", (0, MAX_INDEX)),))
 
@@ -91,15 +92,18 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
 
     arrays: list[np.ndarray] = []
 
-    def template() -> Traced | str | None:
-        """A trace that saw no array's contents, with positions in `arrays` where it loads from them."""
-        if not arrays:
-            return _attempt(op, name, arguments, target)
+    def sealed() -> Traced | None:
         try:
             traced = _attempt(op, name, arguments, target, sealed=True)
         except Exception:
             return None
-        if isinstance(traced, str):
+        return None if isinstance(traced, str) else traced
+
+    def template() -> Traced | str | None:
+        """A trace that saw no array's contents, with positions in `arrays` where it loads from them."""
+        if not arrays:  # An op may still have tracked arrays, whose contents a replay need not depend on.
+            return (sealed() if is_recording() else None) or _attempt(op, name, arguments, target)
+        if (traced := sealed()) is None:
             return None
         positions = {id(array): at for at, array in enumerate(arrays)}
         values = [positions.get(id(value), value) for value in traced.op.values]

@@ -13,6 +13,7 @@ from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.graph import Algebra
 from hmlp.ops.shortcuts import cheap_terms
+from hmlp.reuse import reusing
 from hmlp.semirings import tropical
 from hmlp.semirings.edges import as_graph, check_weights, stored_edges
 from hmlp.semirings.elimination import ImprovingCycle, close
@@ -23,6 +24,7 @@ _CLOSED = ("min_plus", "min_max", "max_min", "or_and")
 _EXACT_IN_FLOAT64 = 2**53
 
 
+@reusing
 def closure(W: Any, semiring: str) -> np.ndarray:
     """Find the best value over all paths, the empty one included, between every pair of vertices of a graph.
 

@@ -11,6 +11,7 @@ from hmlp.ops.graph import Algebra
 from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.run import run
+from hmlp.tape import as_step
 
 # Pivots at a time: enough that products run at their full rate, and few enough that their own block, which one
 # thread closes, is a small part of the work.
@@ -32,7 +33,7 @@ def close(D: np.ndarray, best: np.ufunc, algebra: Algebra, empty_path: float) ->
         low, high = block * n // count, (block + 1) * n // count
         pivots = slice(low, high)
         # Paths between the pivots; then from them to everywhere; then from everywhere else through them.
-        pivot_on_all(D[pivots, pivots], algebra.fold.step)
+        as_step(pivot_on_all, D[pivots, pivots], algebra.fold.step)
         if (D.diagonal()[pivots] != empty_path).any():  # Such a cycle shows in the block of its highest vertex.
             raise ImprovingCycle
         for rows in (D[pivots], D[:low], D[high:]) if count > 1 else ():

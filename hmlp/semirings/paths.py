@@ -15,6 +15,7 @@ from hmlp.gkmx.progress import tracking
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.errors import warn
 from hmlp.ops.graph import Algebra
+from hmlp.reuse import reusing
 from hmlp.semirings.edges import as_graph, check_weights, stored_edges
 from hmlp.semirings.elimination import ImprovingCycle, close
 from hmlp.semirings.routes import predecessors
@@ -23,6 +24,7 @@ _BAND = 256  # Rows that are compared with their columns at a time.
 _HINT = "scipy.sparse.csgraph.dijkstra gives the distances from chosen sources only"
 
 
+@reusing
 def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool = False) -> Any:
     """Find the shortest path between every pair of vertices of a graph.
 

@@ -20,6 +20,7 @@ from hmlp.problem.problem import Operand, Problem
 from hmlp.problem.sinks import Store
 from hmlp.run import run
 from hmlp.semirings.common import winner_ops
+from hmlp.tape import step
 
 NONE = -9999  # SciPy's mark for "no predecessor".
 _ROOTED, _STRAY, _UNSEEN, _ABSENT = range(4)
@@ -32,12 +33,17 @@ def predecessors(D: np.ndarray, W: np.ndarray) -> np.ndarray:
     run(Problem(_last_hop(D.dtype), Operand((D,)), Operand((W.T,)), Store((P,))))
     np.fill_diagonal(P, NONE)
 
+    _root_strays(P, D, W)
+    return P
+
+
+@step
+def _root_strays(P: np.ndarray, D: np.ndarray, W: np.ndarray) -> None:
     state, edges = np.empty(len(D), np.int8), None
     for source in range(len(D)):
         if _classify(P[source], source, state):
             edges = edges or _useful_edges(D, W)
             _reattach(P[source], D[source], W, *edges, state)
-    return P
 
 
 @cache

@@ -21,13 +21,16 @@ from hmlp.microkernels.captured import data_address
 from hmlp.ops.algebra import prepare_op
 from hmlp.packing.panels import prepack
 from hmlp.programs.batches import is_ragged
+from hmlp.reuse import reusing
 from hmlp.semirings import logspace, tropical
 from hmlp.semirings.common import Types
 from hmlp.semirings.named import SEMIRINGS, check_real, check_semiring
+from hmlp.tape import step
 
 _NO_BLOCKING = Blocking()
 
 
+@reusing
 def scan(start: ArrayLike, A: ArrayLike, weights: Any, semiring: str = "max_plus", *, return_path: bool = False) -> Any:
     """Run a chain of vector-matrix products over a named semiring, as Viterbi's and the forward algorithm do.
 
@@ -128,6 +131,7 @@ def _starts(start: np.ndarray, batch: tuple[int, ...], states: int) -> np.ndarra
     return np.broadcast_to(start, whole).reshape(math.prod(batch), states)
 
 
+@step
 def _scan(
     starts: np.ndarray, A: np.ndarray, weights: Sequence[np.ndarray], semiring: str, return_path: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:

@@ -10,7 +10,18 @@ Code therefore needs to know nothing of tapes to be right, as long as it asks fo
 and marks as a `step` any function that hands data to compiled code or takes Python numbers from it.
 """
 
-from hmlp.tape.steps import as_step, empty, full, refuse_replay, renewed, step
+from hmlp.tape.steps import as_step, empty, full, is_recording, refuse_replay, renewed, step
 from hmlp.tape.tracked import TrackedArray, TrackedScalar, class_of
 
-__all__ = ["TrackedArray", "TrackedScalar", "as_step", "class_of", "empty", "full", "refuse_replay", "renewed", "step"]
+__all__ = [
+    "TrackedArray",
+    "TrackedScalar",
+    "as_step",
+    "class_of",
+    "empty",
+    "full",
+    "is_recording",
+    "refuse_replay",
+    "renewed",
+    "step",
+]

@@ -79,6 +79,10 @@ empty: Callable[[Any, Any], np.ndarray] = renewed(np.empty)
 full = renewed(filled)
 
 
+def is_recording() -> bool:
+    return (watch := current_watch()) is not None and watch.tape is not None
+
+
 def refuse_replay(reason: str) -> None:
     """Ends any recording, because the call is about to do something that a replay would not."""
     if (watch := current_watch()) and watch._tape:
