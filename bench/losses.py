@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.spatial import cKDTree, distance
+from scipy.spatial import cKDTree
 
 import hmlp
 from bench.distances import K, same_neighbours
@@ -16,12 +16,6 @@ def one_query() -> Race:
     return Race(lambda: ours.knn(x, K), [Peer("SciPy's cKDTree", lambda: theirs.query(x, K), None, same_neighbours)])
 
 
-def few_points() -> Race:
-    X = np.random.default_rng(0).random((20, 3))
-    return Race(lambda: hmlp.cdist(X, X), [Peer("SciPy", lambda: distance.cdist(X, X))])
-
-
 ROWS: Rows = {
     "one query to an index of a million points in 3-D": one_query,
-    "cdist of 20 points in 3-D": few_points,
 }

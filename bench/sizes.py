@@ -12,10 +12,12 @@ from bench.engine import FLOATS, operands
 from bench.harness import Peer, Quantity, Race, Rows
 from hmlp import gkmm
 
+TARGETS = {64: 0.5, 128: 0.85, 250: 0.95}  # Of OpenBLAS's rate. Larger products should match it.
+
 
 def square(dtype: str, n: int) -> Race:
     A, B = operands(dtype, n, n, n)
-    peer = Peer("NumPy", lambda: A @ B, 1.0 if n >= 500 else None)
+    peer = Peer("NumPy", lambda: A @ B, TARGETS.get(n, 1.0))
     return Race(lambda: gkmm("N", "N", A, B), [peer], n**3, ("fma", dtype), rounds=2 if n > 2000 else 3)
 
 
