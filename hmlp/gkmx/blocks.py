@@ -96,6 +96,11 @@ def widen(shape: Tile, unit: int, lanes: int, rows: int) -> Tile:
     return shape
 
 
+def fits_l1(cpu: Cpu, size: int) -> bool:
+    """Whether a sliver of so many bytes leaves room for the rows that pass by it."""
+    return size <= cpu.l1 * 3 // 4
+
+
 def blocks(cpu: Cpu, kernel: Microkernel, depth: int) -> Blocks:
     """A sliver of lanes takes half of L1, and a block of rows a third of L2."""
     fitting = cpu.l1 // 2 // (kernel.lanes * kernel.lane_dtype.itemsize)

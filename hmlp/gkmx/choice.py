@@ -115,9 +115,8 @@ def choose(work: Workload, cpu: Cpu, chosen: Blocking | None) -> Code:
         lane, row = lane._replace(prepare=stages.lane_prepare), row._replace(prepare=stages.row_prepare)
     tile = _MATRIX_TILE if matrix_instruction else _tile(cpu, usual_step, ending, lane, row, requested, is_large)
     is_cached = ending.epilogue.streams_out and not (shortcut or is_on_words) and _is_cached(work, row, cpu)
-    if is_cached and not (requested.mr or requested.nr):
-        usual = blocks.tile(cpu.isa, step, lane.dtype)
-        tile = tile if usual.lanes > lane.width else tile._replace(rows=min(usual.rows, _LINES), lanes=usual.lanes)
+    if is_cached and lane.width >= tile.lanes and not (requested.mr or requested.nr):
+        tile = _cached_tile(cpu, step, lane, row, shape.k)._replace(unroll=tile.unroll)
     access, reading = table.PACK, "slivers"
     if work.problems == 1 and not lane.operand.picks and not matrix_instruction:
         if is_large and _suits_transposing(lane, tile, row.width):
@@ -197,6 +196,14 @@ def _tile(cpu: Cpu, step: Graph, ending: Ending, lane: _Side, row: _Side, reques
     return Tile(requested.mr or tile.rows, requested.nr or tile.lanes, requested.unroll or tile.unroll)
 
 
+def _cached_tile(cpu: Cpu, step: Graph, lane: _Side, row: _Side, depth: int) -> Tile:
+    """The wide one, if its sliver of lanes fits L1 at the whole depth."""
+    tile = blocks.tile(cpu.isa, step, lane.dtype)
+    wide = blocks.widen(tile, blocks.vector_lanes(cpu.isa, step, lane.dtype), lane.width, row.width)
+    tile = wide if blocks.fits_l1(cpu, depth * wide.lanes * lane.dtype.itemsize) else tile
+    return tile._replace(rows=min(tile.rows, _LINES))
+
+
 def _converter(side: _Side, hazard: Graph | None, lanes: int) -> Converter | None:
     if side.is_plain and hazard is None:
         return None
@@ -234,7 +241,7 @@ def _suits_transposing(lane: _Side, tile: Tile, rows: int) -> bool:
 def _reading(source: np.ndarray, tile: Tile, rows: int, cpu: Cpu, is_large: bool) -> tuple[int, str]:
     """Whether the kernel reads a lane operand that needs no conversion where it lies, and in what way."""
     (across, along), size = source.strides[-2:], source.itemsize
-    if across == size and abs(along) * min(source.shape[-1], 256) <= cpu.l1 // 2:  # As compact as a sliver.
+    if across == size and blocks.fits_l1(cpu, abs(along) * min(source.shape[-1], 256)):  # As compact as a sliver.
         return table.IN_PLACE, "slivers"
     if across == size and is_large and rows <= 3 * tile.rows:  # Used so little that packing would double the work.
         return table.IN_PLACE, "runs"

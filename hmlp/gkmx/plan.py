@@ -83,7 +83,7 @@ def _blocks(code: Code, cpu: Cpu, lanes: int, rows: int, depth: int, tiles_bytes
         kc = 8192
     elif rows <= 3 * kernel.rows:  # The panel is used at once and little, so keep it in L2.
         nc = cpu.l2 // 4 // (kc * kernel.lane_dtype.itemsize)
-    if kernel.row_reading == "cached" and depth * kernel.lanes * kernel.lane_dtype.itemsize <= cpu.l1 * 3 // 4:
+    if kernel.row_reading == "cached" and blocks.fits_l1(cpu, depth * kernel.lanes * kernel.lane_dtype.itemsize):
         kc = max(kc, depth)  # A sliver that nearly fills L1 costs less than a second pass.
     mc = min(mc, kernel.ending.epilogue.most_rows)
     if costs.has_scalar_call:  # It may take any time, and Ctrl-C waits for a block.
