@@ -11,8 +11,9 @@ import functools
 import inspect
 import pickle
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -33,7 +34,6 @@ MAX_KEYS = 512
 _PAYING_HITS = 64  # So many replays have paid for a recording, and the next one need not wait longer.
 _MAX_REPLAYS = 4  # Of one key, for data that takes different branches.
 _MAX_FAILURES = 8  # In a row. The replays are then dropped, since each may do much of the work before it fails.
-_MAX_OUTPUT_BYTES = 16 << 20  # A recording writes to copies.
 
 
 class _Record:
@@ -75,21 +75,30 @@ _records: dict[Hashable, _Record] = {}
 forget = _records.clear
 
 
-def reusing(function: Callable[P, T]) -> Callable[P, T]:
+class Owner:
+    """An object that never changes what its methods give. Their replays may hold its arrays, and so go when it goes."""
+
+    def __init__(self) -> None:
+        self.records: dict[Hashable, _Record] = {}
+
+
+def reusing(function: Callable[P, T], *, is_owned: bool = False) -> Callable[P, T]:
     """Marks a public function. Its result must follow from its arguments, the options and the steps that it takes.
 
     It can be replayed if it writes only to `out` or, as in BLAS, to an argument x for which it gets `overwrite_x`.
+    If it `is_owned`, its first argument is an `Owner`, which has no part in the key.
     """
 
     @functools.wraps(function)
-    def call(*args: P.args, **options: P.kwargs) -> T:
+    def call(*args: Any, **options: Any) -> T:
         inputs: list[Any] = []
-        if current_watch() or (key := _key(function, args, options, inputs)) is None:
+        if current_watch() or (key := _key(function, args[1:] if is_owned else args, options, inputs)) is None:
             return function(*args, **options)
-        if (record := _records.get(key)) is None:
-            if len(_records) >= MAX_KEYS:
-                forget()
-            record = _records[key] = _Record()
+        records = args[0].records if is_owned else _records
+        if (record := records.get(key)) is None:
+            if len(records) >= MAX_KEYS:
+                records.clear()
+            record = records[key] = _Record()
         replays = record.replays
         for replay in replays:
             if (result := replay(*inputs)) is not MISS:
@@ -97,15 +106,15 @@ def reusing(function: Callable[P, T]) -> Callable[P, T]:
                 if record.failures or replay is not replays[0]:
                     record.put_first(replay)
                 return result
-        if record.is_due(inputs) and not current().progress:
-            return _recorded(function, args, options, key, inputs, record)
-        return function(*args, **options)
+        if not record.is_due(inputs) or current().progress:
+            return function(*args, **options)
+        return _recorded(_Call(function, args[:is_owned], args[is_owned:], options), key, inputs, record)
 
     return call
 
 
 def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs: list[Any]) -> Hashable:
-    """None if the call has none. The first two branches are only quicker forms of `key_of`."""
+    """None if the call has none. Arrays and strings take a quicker way to what `key_of` does."""
     key = [function, current(), len(args), *options]
     try:
         for x in (*args, *options.values()) if options else args:
@@ -119,48 +128,50 @@ def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs:
     return tuple(key)
 
 
-def _recorded(
-    function: Callable[..., T], args: Any, options: Any, key: Hashable, inputs: list[Any], record: _Record
-) -> T:
-    """Makes the call, and gives the record a replay of it if it can."""
-    outputs = _outputs(function, args, options)
-    if outputs is None:
-        return function(*args, **options)
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    owners: Sequence[Owner]  # One or none.
+    args: Sequence[Any]
+    options: Mapping[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.owners, *self.args, **self.options)
+
+    def with_inputs(self, inputs: Iterator[Any]) -> _Call:
+        args = [with_inputs(x, inputs) for x in self.args]
+        return self._replace(args=args, options={name: with_inputs(x, inputs) for name, x in self.options.items()})
+
+
+def _recorded(call: _Call, key: Hashable, inputs: list[Any], record: _Record) -> Any:
+    """Makes the call, and gives the record its replay if there is one. A failure on the tape is not raised."""
     varying, record.varying, record.floats = record.varying, set(), {}  # If they cannot vary, they may yet settle.
     with Tape() as tape:
-        stand_ins = iter(tape.inputs(inputs, varying, outputs))  # Before the call changes its outputs.
+        taped = None
+        with suppress(Unrepeatable, Exception):  # Before the call changes its outputs.
+            taped = call.with_inputs(iter(tape.inputs(inputs, varying, _outputs(call))))
         with watching() as plain:
             started = time.thread_time()
-            result = function(*args, **options)
-        if time.thread_time() - started >= LONGEST_CALL:
+            result = call()
+        if taped is None or time.thread_time() - started >= LONGEST_CALL:
             return result
-        try:
-            args = [with_inputs(x, stand_ins) for x in args]
-            options = {name: with_inputs(x, stand_ins) for name, x in options.items()}
-            if _key(function, args, options, []) != key:  # Another thread has changed what an op captured.
-                return result
-            with watching(tape) as recorded, tape.errstate():
-                replay, again = tape.finish(function(*args, **options))
-        except (Unrepeatable, Exception):  # The call has its result, whatever cannot cope with a stand-in.
-            return result
-    if recorded.launches == plain.launches and _bits(again) == _bits(result):
-        record.put_first(replay)
-        record.varying |= varying
-        record.note_floats(inputs)
+        with suppress(Unrepeatable, Exception), watching(tape) as recorded, tape.errstate():
+            if _key(call.function, taped.args, taped.options, []) == key:  # Another thread may have changed an op.
+                replay, again = tape.finish(taped())
+                if recorded.launches == plain.launches and _bits(again) == _bits(result):
+                    record.put_first(replay)
+                    record.varying |= varying
+                    record.note_floats(inputs)
     return result
 
 
-def _outputs(function: Callable[..., Any], args: Any, options: Any) -> set[int] | None:
-    """The ids of the arrays that the call may write to. None if they are large, or not arrays of numbers."""
-    given, found = dict(zip(_parameters(function), args, strict=False)) | options, list[Any]()
+def _outputs(call: _Call) -> set[int]:
+    """The ids of the arrays that the call may write to."""
+    given, found = dict(zip(_parameters(call.function), [*call.owners, *call.args], strict=False)), list[Any]()
+    given.update(call.options)
     for name, value in given.items():
-        if name == "out" or np.any(given.get(f"overwrite_{name}")):
+        if name == "out" or given.get(f"overwrite_{name}"):
             key_of(value, found)
-    arrays = [x for x in found if type(x) is np.ndarray]
-    spans = [abs(stride) * length for x in arrays for stride, length in zip(x.strides, x.shape, strict=True)]
-    if sum(spans) > _MAX_OUTPUT_BYTES or any(x.dtype.kind not in "biufc" for x in arrays):
-        return None
-    return set(map(id, arrays))
+    return set(map(id, found))
 
 
 @functools.cache

@@ -25,8 +25,9 @@ _setattr = pytest.MonkeyPatch.setattr
 
 def _setattr_without_replays(patch, *args, **options):
     """A replay would not notice a patch, and a recording would call a spy twice."""
-    reuse.forget()
-    _setattr(patch, reuse, "LONGEST_CALL", 0)
+    if "PYTEST_CURRENT_TEST" in os.environ:  # pytest patches itself too, for the whole session.
+        reuse.forget()
+        _setattr(patch, reuse, "LONGEST_CALL", 0)
     _setattr(patch, *args, **options)
 
 

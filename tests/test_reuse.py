@@ -1,12 +1,12 @@
 """A repeated call must do just what a first call would, whatever has changed since the last."""
 
-import functools
 import gc
 import math
 import multiprocessing
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,7 +69,7 @@ def captured_indices(d):
 
 
 def through_a_helper(d):
-    scale = functools.partial(lambda v, by: v * by, by=np.float32(d()))
+    scale = partial(lambda v, by: v * by, by=np.float32(d()))
     shift = d()
     return hmlp.gkmm("N", "T", d(5, 3), d(7, 3), opkernel=lambda v, *, by=shift: scale(v) + by)
 
@@ -171,6 +171,8 @@ CALLS = {
     "means": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), gamma=d(7), normalize=True),
     "kernel_logsumexp": lambda d: hmlp.kernel_logsumexp(d(5, 3), d(7, 3), d(7) - 0.5, gamma=d()),
     "knn": lambda d: hmlp.knn(d(9, 3), d(10, 3), 3),
+    "nearest": lambda d: hmlp.knn(d(33, 3, dtype="f4"), metric="cosine"),
+    "radius_neighbors": lambda d: hmlp.radius_neighbors(d(9, 3, dtype="f4"), radius=d()),
     "pairwise": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3)),
     "argmax": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3), "argmax"),
     "top k": lambda d: hmlp.pairwise(gaussian, d(5, 3), d(7, 3), hmlp.TopK(2)),
@@ -267,7 +269,7 @@ def test_whatever_an_op_takes_from_an_object_is_seen(op):
     hostile.is_odd = True
     for turn in range(24):
         model = Model(Data() if turn < 7 else hostile)
-        call = functools.partial(hmlp.gkmm, "N", "T", X, X, opkernel=op(model))
+        call = partial(hmlp.gkmm, "N", "T", X, X, opkernel=op(model))
         assert outcome(call) == as_a_first_call(call)
 
 
@@ -311,6 +313,32 @@ def test_a_gamma_that_starts_to_change_late_is_soon_replayed_too():
     X, gammas = Data()(5, 3), iter(np.linspace(1, 2, 9).tolist())
     repeat(lambda: hmlp.kernel_sum(X, gamma=0.5))
     repeat(lambda: hmlp.kernel_sum(X, gamma=next(gammas)))
+
+
+def test_an_index_replays_its_searches_until_it_grows():
+    data = Data()
+    Y = data(30, 3)
+    index = hmlp.Neighbors(Y)
+    for _ in range(2):
+        for turn in range(12):
+            data.is_odd, X, radius = turn > 7, data(4, 3), data()
+            assert outcome(partial(index.knn, X, 3)) == as_a_first_call(partial(hmlp.knn, X, Y, 3))
+            within = partial(hmlp.radius_neighbors, X, Y, radius=radius)
+            assert outcome(partial(index.radius, X, radius)) == as_a_first_call(within)
+        search, data.is_odd = weakref.ref(index._index.search(Y)), False
+        assert [record.hits >= 5 for record in search().records.values()] == [True, True]
+        index.add(more := data(5, 3))
+        Y = np.vstack([Y, more])
+    del index
+    assert search() is None
+
+
+def test_an_index_sees_what_its_metric_captured():
+    scale, X = np.ones(3), np.eye(3)
+    index = hmlp.Neighbors(X, lambda x, y: np.sum(scale * abs(x - y)))
+    for turn in range(6):
+        scale[:] = turn
+        assert index.knn(X, 2)[0][0, 1] == 2 * turn
 
 
 def test_results_are_new_arrays():

@@ -52,7 +52,7 @@ def _arrays(problem: Problem) -> tuple[np.ndarray, ...]:
     return a.arrays + b.arrays + a.picks + b.picks + (problem.start or ()) + sink.outputs + sink.inputs
 
 
-def _layout(problem: Problem, k_parts: int) -> Hashable:
+def _layout(problem: Problem, k_parts: int) -> tuple:
     """All that the table depends on, but for the thread count."""
     algebra, a, b, sink, _, shortcut, domain, first_batch = problem[:8]
     return (

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from hmlp.programs.batches import Batch, is_batch
 from hmlp.programs.reductions import with_worst
 from hmlp.reuse import reusing
 from hmlp.run import run
+from hmlp.tape import is_recording, step
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -199,26 +202,35 @@ class Neighbors:
 
     def knn(self, X: ArrayLike | None = None, k: int = 1, *, mask: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """As ``hmlp.knn(X, Y, k, mask=mask)``; without X, as ``hmlp.knn(Y, k=k)``."""
-        return _nearest(*self._queries(X), k, mask_op(mask))
+        return self._searched(_nearest, X, k, mask)
 
     def radius(self, X: ArrayLike | None, radius: ArrayLike, *, mask: Any = None) -> csr_array:
         """As ``hmlp.radius_neighbors(X, Y, radius=radius, mask=mask)``; with X None, among Y itself."""
-        return _within(*self._queries(X), radius, mask_op(mask))
+        return self._searched(_within, X, radius, mask)
 
-    def _queries(self, X: ArrayLike | None) -> tuple[Search, Points, np.ndarray | None]:
+    def _searched(self, find: Callable[..., Any], X: ArrayLike | None, extent: Any, mask: Any) -> Any:
+        index, x = self._index, None if X is None else self._queries(X)
+        if isinstance(index.metric, str):
+            return _REUSING[find](index.search(x), index.metric, x, extent, mask)
+        return _among(find, index.search(x), index.metric, x, extent, mask)  # What it captures may have changed.
+
+    def _queries(self, X: ArrayLike) -> np.ndarray:
         index = self._index
-        if X is None:
-            search = index.search(None)
-            return search, search.Y, np.arange(len(search.Y), dtype=np.int64)
         x, width = as_points(X, "X"), index.form.shape[1]
         if x.shape[1] != width:
             raise ValueError(
                 f"X must have the same number of coordinates as the index, {width}, but has shape {x.shape}"
             )
-        if isinstance(index.metric, str) and not index.params:
-            x = _as_bytes(x, index.form.dtype)
-        known, search = refuse_nan(index.metric, "X", x), index.search(x)
-        return search, search.measure.points(x, known), None
+        return _as_bytes(x, index.form.dtype) if isinstance(index.metric, str) and not index.params else x
+
+
+def _among(
+    find: Callable[..., Any], search: Search, metric: Choice, X: np.ndarray | None, extent: Any, mask: Any
+) -> Any:
+    """Searches an index by `_nearest` or `_within`, whose `extent` is k or the radius."""
+    if X is None:
+        return find(search, search.Y, np.arange(len(search.Y), dtype=np.int64), extent, mask_op(mask))
+    return find(search, search.measure.points(X, refuse_nan(metric, "X", X)), None, extent, mask_op(mask))
 
 
 def _as_bytes(X: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -292,15 +304,26 @@ def _nearest_in_batch(
 
 
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike, mask: Op | None) -> csr_array:
-    from scipy.sparse import csr_array
-
     ranking, dtype = search.values(X, mask=mask)
     descending = search.measure.formula.descending
     limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
     _refuse_too_many(search, ranking, X, limits)
+    if is_recording():  # A step takes arrays, but no objects that hold them. Clouds never change a result.
+        ranking = ranking._replace(clouds=None)
+    return _graph(ranking, limits, skip, (len(X), len(search.Y)), dtype, descending)
+
+
+_REUSING = {find: reusing(partial(_among, find), is_owned=True) for find in (_nearest, _within)}
+
+
+@step
+def _graph(
+    ranking: Pairing, limits: np.ndarray, skip: Any, shape: tuple[int, int], dtype: np.dtype, descending: bool
+) -> csr_array:
+    from scipy.sparse import csr_array
+
     sink = Within(limits, [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], skip)
     run(ranking.problem(sink))
-    shape = len(X), len(search.Y)
     graph = csr_array(sink.compressed or _coordinates(sink, shape), shape=shape)
     values = graph.data
     if dtype == np.float16:  # SciPy has no sparse float16, so float32 holds those values, and any beyond them.
@@ -320,6 +343,7 @@ def _coordinates(sink: Within, shape: tuple[int, int]) -> tuple[np.ndarray, tupl
     return values, (rows, columns)
 
 
+@step
 def _limits(radius: ArrayLike, count: int, ranked: np.dtype, reported: np.dtype, descending: bool) -> np.ndarray:
     """Each query's limit on `ranked` values. It admits what NumPy's ``distance <= radius`` does of `reported` ones."""
     given = as_array(radius, "radius")

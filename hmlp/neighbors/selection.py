@@ -32,6 +32,7 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Nearest
 from hmlp.programs.batches import Batch
 from hmlp.programs.parts import sort_rows
+from hmlp.reuse import Owner
 from hmlp.run import ran_pruned, run
 
 LEAST_QUERIES = 48  # Fewer do not repay a sieve's extra passes over Y.
@@ -64,10 +65,11 @@ class Candidates(NamedTuple):
 Sieve = Callable[[Queries], Candidates]
 
 
-class Search:
+class Search(Owner):
     """The neighbours of any queries among one point set."""
 
     def __init__(self, measure: Measure, Y: Points) -> None:
+        super().__init__()
         self.measure, self.Y = measure, Y
         self._expansions: dict[np.dtype, Expansion | None] = {}
 

@@ -95,7 +95,7 @@ def magnitudes(points: Array) -> scans.Magnitudes:
     """Bounds on the least and the greatest absolute value, leaving out 0 and NaN."""
     if points.dtype.kind != "f" and points.dtype != BFLOAT16:
         return 1.0, 2.0 ** (8 * points.dtype.itemsize)
-    if found := scans.of_few(points) or scans.in_one_pass(points):
+    if found := scans.in_one_pass(points):
         return found
     word, infinity = scans.word_and_infinity(points.dtype)
     all_but_sign = word.type(2 ** (8 * word.itemsize - 1) - 1)

@@ -34,21 +34,14 @@ def as_magnitudes(least: int, greatest: int, dtype: np.dtype) -> Magnitudes:
     return low, high
 
 
-def of_few(array: Array) -> Magnitudes | None:
-    """The least magnitude but 0, and the greatest, in the fewest calls of NumPy. None unless the array is small."""
-    if not isinstance(array, np.ndarray) or not 0 < array.size < _LEAST_COMPILED or array.dtype.char not in "fd":
-        return None
-    sizes = abs(array)
-    sizes = sizes if sizes.item(sizes.argmin()) > 0 else sizes[sizes > 0]  # Without 0 and NaN.
-    return (sizes.item(sizes.argmin()), sizes.item(sizes.argmax())) if sizes.size else None
-
-
 @step
 def in_one_pass(array: Array) -> Magnitudes | None:
-    """The least magnitude but 0, and the greatest. None if the array has NaN, or is small or not contiguous."""
-    if not isinstance(array, np.ndarray) or array.size < _LEAST_COMPILED or not array.dtype.isnative:
+    """The least magnitude but 0, and the greatest. None if the array has NaN, or an unusual dtype or layout."""
+    if not isinstance(array, np.ndarray) or not array.size:
         return None
-    if not (array.flags.forc and array.flags.aligned):
+    if array.size < _LEAST_COMPILED:
+        return _of_few(array) if array.dtype.char in "fd" else None
+    if not (array.flags.forc and array.flags.aligned and array.dtype.isnative):
         return None
     word, infinity = word_and_infinity(array.dtype)
     bits, found = array.ravel("K").view(word), list[tuple[int, int]]()
@@ -60,6 +53,16 @@ def in_one_pass(array: Array) -> Magnitudes | None:
         in_parallel(lambda part: found.append(_extremes(part)), parts)
     least, greatest = min(low for low, _ in found) // 2 + 1, max(high for _, high in found) // 2
     return None if greatest > infinity else as_magnitudes(min(least, infinity), greatest, array.dtype)
+
+
+def _of_few(array: np.ndarray) -> Magnitudes | None:
+    """In the fewest calls of NumPy. argmin finds a NaN if there is one."""
+    sizes = abs(array)
+    least, greatest = sizes.item(sizes.argmin()), sizes.item(sizes.argmax())
+    if least == 0:
+        sizes[sizes == 0] = math.inf
+        least = sizes.item(sizes.argmin())
+    return None if math.isnan(least) else (least, greatest)
 
 
 @cached

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from hmlp.jit.headers import DATA_AT, word_at
 from hmlp.tape.script import Line, Script
@@ -18,6 +19,7 @@ from hmlp.tape.tracked import OPERATORS, Tracked, TrackedArray, TrackedScalar, r
 MAX_LINES = 2000
 MAX_PINNED_BYTES = 1 << 10  # Enough for a metric's weights or a box.
 MAX_CONSTANT_BYTES = 4 << 20
+MAX_COPIED_BYTES = 16 << 20
 
 # If one of these gives a view, it does so for any array of that layout, and otherwise it gives a copy.
 _VIEWS = {
@@ -83,6 +85,7 @@ class Tape:
     def __init__(self) -> None:
         self.script = Script()
         self.is_in_step, self._thread = False, threading.get_ident()
+        self.values: dict[str, Any] = {}  # By the names of their stand-ins.
         self.refusal: str | None = None  # Stays set even if NumPy swallows `Unrepeatable`.
         self._constants: list[tuple[np.ndarray, int]] = []  # The untracked arrays that steps read, with checksums.
         # These hold the names of arrays that are not views.
@@ -95,7 +98,7 @@ class Tape:
 
     def __exit__(self, *exception: object) -> None:
         """Lets go of all arrays, since a cache may have kept a stand-in, and with it the tape."""
-        self.script, self._constants = Script(), []
+        self.script, self._constants, self.values = Script(), [], {}
         self.script.is_finished = True
 
     def errstate(self) -> np.errstate:
@@ -127,6 +130,8 @@ class Tape:
                     if _layout(other._value) == _layout(value):
                         script.guard("{} is not {}", name, other._name)
                 is_output = id(value) in outputs
+                if value.dtype.hasobject or (is_output and _span(value) > MAX_COPIED_BYTES):
+                    self.refuse("an array cannot be copied")
                 (self._outputs if is_output else self._fixed).add(name)
                 arrays[id(value)] = TrackedArray(self, name, _twin(value) if is_output else _read_only(value))
             given.append(arrays[id(value)])
@@ -189,7 +194,7 @@ class Tape:
         """The value, which a replay must then have too."""
         (x,), value, script = self._checked([x]), x._value, self.script
         if type(x) is TrackedArray:
-            if root_of(x)._name not in self._fixed or value.nbytes > MAX_PINNED_BYTES:
+            if root_of(x)._name not in self._fixed or _span(value) > MAX_PINNED_BYTES:
                 self.refuse("it reads an array outside any step")
             value = _read_only(_twin(value))
         elif type(x) is not TrackedScalar:
@@ -304,11 +309,16 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def _span(array: np.ndarray) -> int:
+    """The bytes from its first element to its last or, if that is more, in all its elements."""
+    low, high = byte_bounds(array)
+    return max(high - low, array.nbytes) if array.size else 0
+
+
 def _twin(array: np.ndarray) -> np.ndarray:
     """A copy with the same strides."""
-    spans = [stride * max(length - 1, 0) for stride, length in zip(array.strides, array.shape, strict=True)]
-    memory = np.empty(sum(map(abs, spans)) + array.itemsize, np.uint8)
-    twin: np.ndarray = np.ndarray(array.shape, array.dtype, memory, -sum(min(0, s) for s in spans), array.strides)
+    memory, first = np.empty(_span(array), np.uint8), array.ctypes.data - byte_bounds(array)[0] if array.size else 0
+    twin: np.ndarray = np.ndarray(array.shape, array.dtype, memory, first, array.strides)
     twin[...] = array
     twin.flags.writeable = array.flags.writeable
     return twin

@@ -24,14 +24,19 @@ OPERATORS: dict[Any, str] = {
 class Tracked:
     """A value that may be different in a replay, where the variable `_name` holds it."""
 
-    __slots__ = ("_name", "_tape", "_value")
+    __slots__ = ("_name", "_tape")
     _name: str
     _tape: Any
-    _value: Any
 
     def __init__(self, tape: Any, name: str, value: Any) -> None:
-        for slot, content in (("_tape", tape), ("_name", name), ("_value", value)):
-            object.__setattr__(self, slot, content)
+        object.__setattr__(self, "_tape", tape)
+        object.__setattr__(self, "_name", name)
+        tape.values[name] = value
+
+    @property
+    def _value(self) -> Any:
+        """The tape holds it, so that it goes when the recording ends."""
+        return self._tape.values[self._name] if self._name in self._tape.values else self._tape.refuse("it has ended")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # `isinstance` asks for this.
