@@ -54,10 +54,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Imports on demand the parts that need SciPy, scikit-learn or Dask."""
+    """Imports on demand the parts that need SciPy, scikit-learn, Dask, PyTorch or JAX."""
     if name == "KernelOperator":
         return _importlib.import_module("hmlp.kernels.linear_operator").KernelOperator
-    if name in ("blas", "distributed", "estimators"):
+    if name in ("blas", "distributed", "estimators", "jax", "torch"):
         return _importlib.import_module(f"hmlp.{name}")
     raise AttributeError(f"module 'hmlp' has no attribute {name!r}")
 

@@ -18,7 +18,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A tuning profile on this machine must not change what the tests cover.
 os.environ["HMLP_PROFILE"] = os.path.join(os.devnull, "none")
 
-collect_ignore = [] if find_spec("dask") else ["distributed"]
+EXTRAS = {"distributed": "dask", "torch": "torch", "jax": "jax"}
+collect_ignore = [folder for folder, package in EXTRAS.items() if not find_spec(package)]
 
 _setattr = pytest.MonkeyPatch.setattr
 

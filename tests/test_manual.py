@@ -13,8 +13,8 @@ import hmlp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXTRAS = ["dask", "matplotlib", "networkx", "PIL", "sklearn"]
-NEEDS = {"hmlp.distributed": "dask", "hmlp.estimators": "sklearn"}
+EXTRAS = ["dask", "jax", "matplotlib", "networkx", "PIL", "sklearn", "torch"]
+NEEDS = {"hmlp.distributed": "dask", "hmlp.estimators": "sklearn", "hmlp.jax": "jax", "hmlp.torch": "torch"}
 ABSENT = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
 MODULES = [
     module.name for module in pkgutil.walk_packages(hmlp.__path__, "hmlp.") if NEEDS.get(module.name) not in ABSENT

@@ -111,6 +111,18 @@ def converted(x: Any, name: str) -> np.ndarray:
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
 
 
+def refuse_gradient(x: Any, name: str) -> None:
+    """Refuses a tensor whose gradient would be lost."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch and isinstance(x, torch.Tensor) and x.requires_grad:
+        raise TypeError(
+            f"{name} requires a gradient, which this call would lose; "
+            "hmlp.torch has gradients, or pass it with .detach()"
+        )
+    if jax and isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} is traced by JAX, so it has no contents yet; hmlp.jax works under jit and grad")
+
+
 def _refuse_unfaithful(x: Any, name: str) -> None:
     """Refuses what `numpy.asarray` would misread, compute or quietly fetch from a device."""
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
@@ -120,6 +132,7 @@ def _refuse_unfaithful(x: Any, name: str) -> None:
     torch = sys.modules.get("torch")
     if hasattr(type(x), "todense") or (torch and isinstance(x, torch.Tensor) and x.layout != torch.strided):
         raise TypeError(f"{name} is sparse; convert it to a dense array, for example with .toarray()")
+    refuse_gradient(x, name)
     if hasattr(x, "__dask_graph__") and x.__dask_graph__() is not None:
         raise TypeError(f"{name} is a lazy Dask collection; use hmlp.distributed, or call .compute() first")
     if _device_type(x, name) not in _HOST_DEVICES:

@@ -2,7 +2,8 @@
 
 A kernel is a function of the `Pairs` and of its own parameters that names a metric, and gives the factor and the
 exponent as functions of it. Registering it makes it work in every function. A parameter named gamma arrives
-checked, as a float64 number or an array with one for each row of Y.
+checked, as a float64 number or an array with one for each row of Y. For a gradient, gamma and coef0 arrive as symbols,
+so they must reach the kernel through its scale and its offset.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ import numpy as np
 
 from hmlp.gate.arrays import Array
 from hmlp.gate.box import Box
+from hmlp.gate.host import refuse_gradient
 from hmlp.kernels.exponents import split_exponent
 from hmlp.kernels.terms import Kernel, Term
 from hmlp.kernels.weights import per_row
+from hmlp.ops.recorder import Value
 from hmlp.pairs.embeddings import directions
 from hmlp.pairs.euclidean import safe_range
 from hmlp.pairs.formula import Formula, Space
@@ -52,14 +55,23 @@ class Pairs(NamedTuple):
     box: Box | None = None
 
     def kernel(
-        self, metric: Callable[..., Formula], scale: Any = None, *, factor: Profile = None, exponent: Profile = None
+        self,
+        metric: Callable[..., Formula],
+        scale: Any = None,
+        offset: Any = None,
+        *,
+        factor: Profile = None,
+        exponent: Profile = None,
     ) -> Kernel:
-        """factor(s) * exp(exponent(s)), where s is the metric's value times `scale`. No exponent may be positive."""
+        """factor(s) * exp(exponent(s)), where s = scale * the metric's value + offset. No exponent may be positive."""
         if self.box is not None and metric not in OF_DIFFERENCES:
             raise ValueError("boxsize needs a kernel that is a function of x - y, such as 'rbf', but this one is not")
         rate = None if scale is None else scale.astype(self.dtype)
 
         def term(profile: Profile) -> Term | None:
+            if offset is not None:
+                shift = offset.astype(self.dtype)
+                return profile and (lambda t, i, j: profile(rate * t + shift))
             if rate is None:
                 return profile and (lambda t, i, j: profile(t))
             if rate.ndim:
@@ -101,15 +113,14 @@ def linear(pairs: Pairs) -> Kernel:
 @kernel("poly")
 def polynomial(pairs: Pairs, degree: Any = 3, gamma: Any = PER_DIMENSION, coef0: Any = 1) -> Kernel:
     pairs = pairs.in_float64() if pairs.rescaled else pairs  # A power soon leaves float32; its logarithm does not.
-    offset, degree = pairs.dtype.type(_number(coef0, "coef0")), float(_number(degree, "degree", least=0))
+    offset, degree = _number(coef0, "coef0"), float(_number(degree, "degree", least=0))
     power = int(degree) if degree.is_integer() and degree < 2**31 else degree
-    return pairs.kernel(inner_product, _number(gamma, "gamma"), factor=lambda s: (s + offset) ** power)
+    return pairs.kernel(inner_product, _number(gamma, "gamma"), offset, factor=lambda s: s**power)
 
 
 @kernel()
 def sigmoid(pairs: Pairs, gamma: Any = PER_DIMENSION, coef0: Any = 1) -> Kernel:
-    offset = pairs.dtype.type(_number(coef0, "coef0"))
-    return pairs.kernel(inner_product, _number(gamma, "gamma"), factor=lambda s: np.tanh(s + offset))
+    return pairs.kernel(inner_product, _number(gamma, "gamma"), _number(coef0, "coef0"), factor=np.tanh)
 
 
 @kernel()
@@ -241,9 +252,9 @@ def describe(
         return _users(measure.pairing(*measure.pair(X, Y), batch=batch), given, rescaled)
     params, box = split_box(params, X, Y)
     definition, dtype = KERNELS.find(kernel, params), result_dtype(X, Y, *given)
-    defaults, gamma = parameters(definition), np.float64(1)
-    if "gamma" in defaults:
-        gamma = _checked_gamma(params.get("gamma"), defaults["gamma"], Y, batch)
+    gamma = np.float64(1)
+    if "gamma" in parameters(definition):
+        gamma = _checked_gamma(params.get("gamma"), definition, Y, batch)
         params = {**params, "gamma": gamma}
 
     def is_at_risk(pairs: Pairs) -> bool:
@@ -278,9 +289,14 @@ def _users(measured: Pairing, weights: list[Array], rescaled: bool) -> tuple[Ker
     return Kernel(measured._replace(algebra=algebra), working, lambda t, i, j: convert(t[0]), exponent), dtype
 
 
-def _checked_gamma(gamma: Any, default: float | None, Y: Array, batch: Batch | None) -> Any:
+def default_gamma(definition: Callable[..., Kernel], dimension: int) -> np.float64:
+    default = parameters(definition)["gamma"]
+    return np.float64(1 / max(1, dimension) if default is PER_DIMENSION else default)
+
+
+def _checked_gamma(gamma: Any, definition: Callable[..., Kernel], Y: Array, batch: Batch | None) -> Any:
     if gamma is None:
-        return np.float64(1 / max(1, Y.shape[1]) if default is PER_DIMENSION else default)
+        return default_gamma(definition, Y.shape[1])
     if np.isscalar(gamma) or getattr(gamma, "ndim", 1) == 0:
         return _number(gamma, "gamma", least=0)
     gamma = per_row(gamma, "gamma", Y, batch).astype(np.float64)
@@ -292,7 +308,10 @@ def _checked_gamma(gamma: Any, default: float | None, Y: Array, batch: Batch | N
 @step
 def _number(value: Any, name: str, least: float = -math.inf) -> np.float64:
     """As a NumPy scalar, which ops take as a run-time parameter whatever its value."""
+    if isinstance(value, Value):  # The forward pass has checked it.
+        return value  # type: ignore[return-value]
     if getattr(value, "ndim", None) == 0:
+        refuse_gradient(value, name)
         value = value.item()
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be one real number for this kernel, not {type(value).__name__}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from hmlp.gate.arrays import Array
 from hmlp.gate.outputs import allocate
 from hmlp.kernels.dropping import thinned
 from hmlp.kernels.terms import Kernel, Term
-from hmlp.programs.monoids import scaled_sum
+from hmlp.programs.monoids import scaled_sum, unless_negligible
 from hmlp.run import run
 from hmlp.tape import step
 
@@ -128,10 +128,11 @@ def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, flo
         return totals, offset, np.zeros_like(totals)
     if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
         peaks = _peaks(kernel)
-        totals = sums(kernel.lowered(peaks), None)[:, 0]
+        lowered = kernel._replace(exponent=lambda t, i, j: unless_negligible(exponent(t, i, j) - peaks[i]), decays=True)
+        totals = sums(lowered, None)[:, 0]
     else:
         term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
-        peaks, totals = kernel.fold(term, scaled_sum, (limits.min, np.float64(0)))
+        peaks, totals = kernel.fold(term, partial(scaled_sum, are_alike=factor is None), (limits.min, np.float64(0)))
     return totals, offset, np.where(peaks == limits.max, math.inf, peaks)
 
 

@@ -18,6 +18,7 @@ from hmlp.ops.graph import Algebra, Fold, Native, Op
 from hmlp.ops.kinds import COMPUTED, NOMINAL, RANGE, WEAK, Form
 from hmlp.ops.known import recognise
 from hmlp.ops.loops import with_columns_contiguous
+from hmlp.ops.tensors import as_given
 from hmlp.ops.trace import INDEX, Arguments, Target, Traced, arity, holdable, members_of, trace
 
 _SIGNATURES = {
@@ -97,8 +98,8 @@ def prepare_op(fn: Callable[..., Any], dtypes: Sequence[Any]) -> Op:
 
 def mask_op(mask: Any) -> Op | None:
     """The argument `mask`, as an op that takes i, j and batch and gives one bool."""
-    if mask is None:
-        return None
+    if mask is None or type(mask) is Op:
+        return mask
     arguments = (("i", INDEX), ("j", INDEX), ("batch", INDEX))[: mask_arity(mask)]
     traced = _typed(mask, "mask", arguments, Target("mask", ("bool_",), False))
     if traced.form.is_tuple:
@@ -164,7 +165,7 @@ def _typed(op: Any, name: str, arguments: Arguments, target: Target | None) -> T
     tape.refuse_replay(f"{name} runs as a scalar function, which holds its own copies of what it captured")
     from hmlp.ops.scalar.route import ScalarOp  # Imports Numba.
 
-    return ScalarOp(op, name, arguments, f"{name} cannot be vectorised because {traced}").traced(target)
+    return ScalarOp(as_given(op), name, arguments, f"{name} cannot be vectorised because {traced}").traced(target)
 
 
 def _finish(opkernel: Any, state: Form, target: Target | None) -> Traced:

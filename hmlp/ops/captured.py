@@ -15,7 +15,7 @@ from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.kinds import COMPUTED, INT64, RANGE
 from hmlp.ops.limits import MAX_PATHS
 from hmlp.ops.mirror import Mirror, original
-from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, recorder_of
+from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, recorder_of, torch_function
 
 _METHODS = frozenset("sum prod mean var std min max any all dot astype copy conj conjugate clip round".split())
 _FEW_ARRAYS = 4  # In a list of at most this many, each takes a path of its own, and none is copied.
@@ -118,7 +118,11 @@ class Whole(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return self._recorder.on_vectors(function, args, options)
 
+    __torch_function__ = staticmethod(torch_function)
+
     def __getattr__(self, name: str) -> Any:
+        if self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
+            return method
         if name in ("real", "imag"):
             return getattr(np, name)(self)
         if name in ("conj", "conjugate") and self.dtype.kind != "c":
@@ -241,8 +245,7 @@ class _Joined(NamedTuple):
     is_ragged: list[bool]  # For each axis, whether those lengths differ.
 
 
-def _families(members: Sequence[Any]) -> tuple[np.ndarray, list[_Joined]] | None:
-    """Which `_Joined` has each member, and those. None unless all are numeric host arrays or tensors, with axes."""
+def _host_arrays(members: Sequence[Any]) -> list[np.ndarray] | None:
     plain = [original(member) for member in members]
     if any(isinstance(x, Whole) or not hasattr(type(x), "__dlpack__") for x in plain):
         return None
@@ -252,10 +255,15 @@ def _families(members: Sequence[Any]) -> tuple[np.ndarray, list[_Joined]] | None
         return None
     if not all(array.ndim for array in arrays):
         return None
-    usual = {array.ndim: array.dtype for array in arrays if array.size}
-    arrays = [
-        x if x.size else np.empty(x.shape, usual.get(x.ndim, x.dtype)) for x in arrays
-    ]  # np.array([]) is float64.
+    usual = {array.ndim: array.dtype for array in arrays if array.size}  # np.array([]) is float64.
+    return [x if x.size else np.empty(x.shape, usual.get(x.ndim, x.dtype)) for x in arrays]
+
+
+def _families(r: Recorder, members: Sequence[Any]) -> tuple[np.ndarray, list[_Joined]] | None:
+    """Which `_Joined` has each member, and those. None unless all are numeric host arrays or tensors, with axes."""
+    arrays = (r.tensors and r.tensors.arrays_of(members)) or _host_arrays(members)
+    if arrays is None:
+        return None
     seen: dict[Any, int] = {}
     numbers = np.array([seen.setdefault((array.dtype.type, array.ndim), len(seen)) for array in arrays])
 
@@ -264,7 +272,7 @@ def _families(members: Sequence[Any]) -> tuple[np.ndarray, list[_Joined]] | None
         lengths = np.zeros((family[0].ndim, len(arrays)), np.int64)
         lengths[:, chosen] = shapes = np.array([array.shape for array in family]).T
         sizes, is_ragged = lengths.prod(axis=0), (shapes != shapes[:, :1]).any(axis=1).tolist()
-        flat = np.concatenate(family, axis=None)
+        flat = np.concatenate(family, axis=None) if type(family[0]) is np.ndarray else r.tensors.joined(family)
         return _Joined(members, family[0], flat, [sizes.cumsum() - sizes, *lengths], is_ragged)
 
     return numbers, [joined(np.flatnonzero(numbers == number)) for number in range(len(seen))]
@@ -365,7 +373,7 @@ def _member(sequence: Any, at: Value) -> Any:
             return r.symbol(load(r, table, [at])._node, kind, bounds)
     elif len(sequence) > _FEW_ARRAYS:
         if id(sequence) not in r.tables:
-            r.tables[id(sequence)] = _families(sequence), sequence
+            r.tables[id(sequence)] = _families(r, sequence), sequence
         if r.tables[id(sequence)][0]:
             numbers, families = r.tables[id(sequence)][0]
             joined = _forked(families, load(r, numbers, [at])) if len(families) > 1 else families[0]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.ops.graph import Fold, Graph, Op
-from hmlp.ops.kinds import COMPUTED, RANGE, Form
+from hmlp.ops.kinds import COMPUTED, OF_CLASS, RANGE, Form
 from hmlp.ops.limits import CACHED_TRACES
 from hmlp.ops.trace import Target, Traced, trace
 
@@ -67,11 +67,13 @@ def _spellings(state: Form) -> Iterator[tuple[str, Any, bool]]:
         yield "max", lambda v, t: v if v >= t else t, takes
 
 
-def _identity(name: str, kind: str) -> np.generic:
+def identity_of(name: str, dtype: np.dtype) -> np.generic:
+    """Of the known fold of that name."""
+    kind = OF_CLASS[dtype.type]
     low, high = RANGE.get(kind, (-np.inf, np.inf))
-    ones = {"i": -1, "u": high}.get(COMPUTED[kind].kind, 1)  # Every bit is set.
+    ones = {"i": -1, "u": high}.get(dtype.kind, 1)  # Every bit is set.
     values = {"mul": 1, "min": high, "max": low, "and": ones, "logaddexp": low}
-    return COMPUTED[kind].type(values.get(name, 0))
+    return dtype.type(values.get(name, 0))
 
 
 def _step(op: Any, state: Form, term: Form) -> Op | None:
@@ -95,7 +97,7 @@ def recognise(graph: Graph, state: Form, term: Form) -> Fold | None:
         step = _step(spelling, state, term)
         if step is None or step.graph != graph:
             continue
-        init = identity = tuple(_identity(name, kind) for kind, _ in state.types)
+        init = identity = tuple(identity_of(name, COMPUTED[kind]) for kind, _ in state.types)
         if graph.nodes[-1].op in ("fmin", "fmax") and graph.dtypes[0].kind == "f":
             identity = (graph.dtypes[0].type(np.nan),)
         merge = _step(spelling, state, state) if reorders else None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hmlp.ops.builder import Builder
-from hmlp.ops.graph import Algebra, Fold, Op
+from hmlp.ops.graph import Algebra, Fold, Node, Op
 from hmlp.ops.kinds import BOOL
 from hmlp.ops.loops import substituted
 
@@ -73,8 +73,11 @@ def with_deferred_faults(algebra: Algebra) -> Algebra:
 
 
 def adds_products(step: Op) -> bool:
-    """Whether the step of a second product is just c0 + x0 * b."""
-    *inputs, last = step.graph.nodes
-    if last.op != "fma" or step.graph.results != (len(inputs),) or step.graph.faults:
-        return False
-    return [step.graph.nodes[arg].attr for arg in last.args] in (["x0", "b", "c0"], ["b", "x0", "c0"])
+    """Whether each member of a second product's step is just c + x * b: its state, plus a value times a weight."""
+    nodes = step.graph.nodes
+
+    def is_product(node: Node) -> bool:
+        names = [nodes[arg].attr[0] if nodes[arg].op == "input" else None for arg in node.args]
+        return node.op == "fma" and names in (["x", "b", "c"], ["b", "x", "c"])
+
+    return not step.graph.faults and all(is_product(nodes[result]) for result in step.graph.results)

@@ -70,6 +70,10 @@ class Mirror:
         """The counterpart of an ndarray or a CUDA array."""
         return value
 
+    def is_tensor(self, value: Any) -> bool:
+        """Whether it stands for an input. A property that computes one is then read once."""
+        return False
+
     def members(self, members: list[Any]) -> Any:
         """The counterpart of a tuple, from those of its members."""
         return tuple(members)
@@ -85,6 +89,15 @@ class Mirror:
 
     def impure(self, deed: str) -> None:
         """Called when the op does something that would not come out the same for each element."""
+
+    def check_purity(self, function: Any) -> tuple[str | None, str]:
+        """Notes a library's function that gives another result each time. Gives its module and its name."""
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        is_method = owner is not None and not isinstance(owner, type(sys))
+        module = type(owner).__module__ if is_method else getattr(function, "__module__", None)
+        if _VARIES.search(f"{module}.{name}") and not str(module).startswith("jax"):
+            self.impure("draws random numbers or reads the clock")
+        return module, name
 
     def forget(self) -> None:
         self._made.clear()
@@ -181,7 +194,7 @@ class _Hidden:
         is_routed = name in (*_CHANGES, *_COPIES, "get") and is_container and callable(found)
         if is_routed and (not isinstance(found, MethodType) or code.in_library(found.__func__)):
             return mirror.proxy(found, functools.partial(self.method, name))
-        if isinstance(found, numbers.Number | np.ndarray) and not mirror.keeps_floats:
+        if mirror.is_tensor(found) or (isinstance(found, numbers.Number | np.ndarray) and not mirror.keeps_floats):
             return mirror.attributes.setdefault((self, name), mirror(found))
         return mirror(found)
 
@@ -230,10 +243,7 @@ class _Hidden:
         if (answer := self.mirror.answered(function, args, options)) is not None:
             return answer
         is_method = owner is not None and not isinstance(owner, type(sys))
-        module = type(owner).__module__ if is_method else getattr(function, "__module__", None)
-        name = getattr(function, "__name__", "")
-        if _VARIES.search(f"{module}.{name}") and not str(module).startswith("jax"):
-            self.mirror.impure("draws random numbers or reads the clock")
+        module, name = self.mirror.check_purity(function)
         if (
             module == "inspect"
             or function is issubclass

@@ -65,6 +65,13 @@ def _differ(x: np.generic, y: np.generic) -> bool:
     return x.data.tobytes() != y.data.tobytes()
 
 
+def torch_function(function: Any, types: Any, args: tuple[Any, ...] = (), options: Any = None) -> Any:
+    """Answers PyTorch where its own code, such as that of `nn.Linear`, meets a symbol or a vector."""
+    r = next((x._recorder for x in args if hasattr(type(x), "__torch_function__") and hasattr(x, "_recorder")), None)
+    answer = r.tensors.answered(function, args, options or {}) if r and r.tensors else None
+    return NotImplemented if answer is None else answer
+
+
 class Recorder(Builder):
     def __init__(self, name: str, symbol: type[Value]) -> None:
         super().__init__()
@@ -78,6 +85,7 @@ class Recorder(Builder):
         self.catches = False  # The op has an `except`, so its faults must be raised for real.
         self.shown: Callable[[np.dtype], Any] = lambda dtype: dtype  # What the op gets for `.dtype`.
         self.on_vectors: Callable[..., Any]  # Set by the tracer: takes a function, its arguments and its options.
+        self.tensors: Any = None  # A `tensors.TensorTracing`, where the op may use PyTorch or JAX.
         self.takes_points = False  # Whether the op is given whole points.
         self.is_limited = False  # Whether `MAX_NODES` applies: to an op, but not to what is built from its graph.
         self.paths = 1
@@ -93,6 +101,10 @@ class Recorder(Builder):
         self.printed = False
         self._decided = {FALSE: False, TRUE: True}
         self._route, self._lifted, self._tests = 1, 0, 0
+
+    def typed(self, node: int) -> Any:
+        """The symbol of a node, of the node's own dtype."""
+        return self.symbol(node, kinds.OF_CLASS[self.dtype(node).type])
 
     def leave(self) -> None:
         """End the last path. What is lifted from here on belongs to none of them."""

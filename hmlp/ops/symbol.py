@@ -14,7 +14,7 @@ from hmlp.ops.bessel import BESSEL
 from hmlp.ops.errors import as_if_a_point
 from hmlp.ops.kinds import COMPUTED, RANGE, WEAK
 from hmlp.ops.limits import MAX_INDEX_FORKS
-from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, type_of
+from hmlp.ops.recorder import Recorder, Value, bounds_of, kind_of, operand, torch_function, type_of
 
 _OF_COMPLEX = (np.add, np.subtract, np.multiply, np.divide, np.power, np.equal, np.not_equal)
 _REDUCTIONS = frozenset("sum prod mean median min max amin amax any all nansum nanmean nanmin nanmax".split())
@@ -27,6 +27,7 @@ def _unary(ufunc: np.ufunc) -> Callable[[Symbol], Any]:
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(x: Symbol, other: Any) -> Any:
+        other = x._recorder.tensors.adopted(other) if x._recorder.tensors else other
         y = operand(other)
         if y is None:
             if other is None or isinstance(other, str):
@@ -86,7 +87,11 @@ class Symbol(Value):
     def __class__(self) -> type:  # `isinstance` asks for this.
         return WEAK.get(self._kind) or COMPUTED[self._kind].type
 
+    __torch_function__ = staticmethod(torch_function)
+
     def __getattr__(self, name: str) -> Any:
+        if self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
+            return method
         if name == "dtype" and self._kind not in WEAK:
             return self._recorder.shown(COMPUTED[self._kind])
         if not name.startswith("__") and hasattr(self.__class__, name):

@@ -25,6 +25,7 @@ from hmlp.ops.kinds import COMPUTED, Form, Type
 from hmlp.ops.limits import MAX_INDEX, MAX_TUPLE
 from hmlp.ops.recorder import IMPURE, Recorder, operand, type_of
 from hmlp.ops.symbol import Symbol
+from hmlp.ops.tensors import TensorTracing, WithTensors, as_given
 from hmlp.ops.vector_functions import on_vectors
 from hmlp.ops.vectors import Point, Vector, as_vector, point
 from hmlp.tape import is_recording
@@ -121,8 +122,11 @@ def _attempt(
     try:
         with recording(name) as r:
             r.is_limited = True
-            mirror = standins.Tracing(r, sealed, keeps_floats)
-            return _trace(r, standins.runnable(op, mirror), arguments, target)
+            if type(op) is WithTensors:
+                mirror: standins.Tracing = TensorTracing(r, keeps_floats, op.library)
+            else:
+                mirror = standins.Tracing(r, sealed, keeps_floats)
+            return _trace(r, standins.runnable(as_given(op), mirror), arguments, target)
     except Untraceable as refusal:
         again = r.refusal == standins.NEEDS_SAME_FLOATS
         if again:
@@ -142,7 +146,7 @@ def recording(name: str) -> Iterator[Recorder]:
         with np.errstate(all="ignore"):
             yield r
     finally:  # Break the cycles, which would keep the user's arrays alive.
-        del r.symbol, r.shown, r.on_vectors
+        del r.symbol, r.shown, r.on_vectors, r.tensors
 
 
 def _with_values(traced: Traced, values: list[Any]) -> Traced:
@@ -296,7 +300,7 @@ _ARITIES = {id(f): 2 for f in (min, max, complex, math.hypot, math.gcd, math.lcm
 
 def arity(op: Any, name: str) -> int:
     """How many positional arguments the op requires; -1 if it takes any number."""
-    if id(op) in _ARITIES:
+    if id(op := as_given(op)) in _ARITIES:
         return _ARITIES[id(op)]
     op = code.python_source(op)
     if type(op) is FunctionType and not op.__dict__:

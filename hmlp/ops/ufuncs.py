@@ -191,7 +191,8 @@ def _heaviside(r: Recorder, x: int, middle: int) -> int:
 
 
 def _expit(r: Recorder, x: int) -> int:
-    return _reciprocal(r, r.math("add", r.const(1, r.dtype(x)), r.math("exp", r.math("negative", x))))
+    odds = r.emit("exp", r.dtype(x), (r.math("negative", x),), "divisor")
+    return _reciprocal(r, r.math("add", r.const(1, r.dtype(x)), odds))
 
 
 def _logit(r: Recorder, x: int) -> int:

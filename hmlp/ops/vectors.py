@@ -131,7 +131,7 @@ def point(r: Recorder, described: Point) -> Vector:
 
 def as_array(r: Recorder, x: Any) -> Any:
     """A vector, a `Selection` or an ndarray for anything that NumPy would take as an array. A scalar stays."""
-    x = original(x)
+    x = original(x) if r.tensors is None else r.tensors.adopted(original(x))
     if isinstance(x, Whole) or operand(x) is not None:
         return x
     if isinstance(x, HostArray) or type(x) is np.ndarray:
@@ -222,7 +222,9 @@ def fold(vector: Vector, ufunc: str, start: Any, over: int | None = None) -> Any
     """
     r, element, kind = vector._recorder, vector.element._node, vector.element._kind
     over = index(r, len(vector)) if over is None else over
-    first = r.force(COMPUTED[kind].type(start).item(), kind) if start not in (0, 1) else r.const(start, COMPUTED[kind])
+    first = (
+        r.force(COMPUTED[kind].type(start).item(), kind) if start not in (0, 1) else r.const(int(start), COMPUTED[kind])
+    )
     if len(vector) > MAX_UNROLLED:
         return r.symbol(r.emit("fold", COMPUTED[kind], (over, element, first), ufunc), kind)
 
@@ -231,6 +233,11 @@ def fold(vector: Vector, ufunc: str, start: Any, over: int | None = None) -> Any
 
     terms = [substituted(r, [element], {over: r.const(at, INT64)})[0] for at in range(len(vector))]
     return r.symbol(functools.reduce(step, terms) if terms else first, kind)
+
+
+def folded(element: Any, over: int, ufunc: str, start: Any) -> Any:
+    """The same for a symbol, and any index."""
+    return fold(Vector(element, element._recorder.nodes[over][3][1]), ufunc, start, over)
 
 
 def inner_index(vector: Vector) -> int:

@@ -50,8 +50,8 @@ class Weigh(Sink):
     def absence(self, algebra: Algebra) -> Absence:
         """A value of 0 leaves the step as quick as it was, but 0 times NaN or infinity is not 0."""
         assert algebra.reduce is not None
-        if adds_products(algebra.reduce.step) and np.isfinite(self.weights[0]).all():
-            return Absence((0,))
+        if adds_products(algebra.reduce.step) and all(np.isfinite(weights).all() for weights in self.weights):
+            return Absence((0,) * len(algebra.finish.graph.results))
         return Absence(needs_mask=True)
 
     def ending(self, problem: Problem, shape: Shape, width: int) -> Ending:

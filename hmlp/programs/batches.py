@@ -25,7 +25,7 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.problem import Cloud
 from hmlp.pruning.pairs import MAX_DEPTH
 
-_WORTH_A_TREE = 1 << 27  # Pairs. Deciding on a tree for fewer costs much of what it saves.
+WORTH_A_TREE = 1 << 27  # Pairs. Deciding on a tree for fewer costs much of what it saves.
 
 
 def is_ragged(x: Any) -> bool:
@@ -211,7 +211,7 @@ class Batch:
     def may_use_trees(self) -> bool:
         """Whether its members are best taken one at a time, so that each can skip the pairs that are far apart."""
         is_narrow = max(self.x.width, self.y.width) <= MAX_DEPTH
-        return self.count > 1 and is_narrow and self.pairs() >= _WORTH_A_TREE * self.count
+        return self.count > 1 and is_narrow and self.pairs() >= WORTH_A_TREE * self.count
 
     def pair_offsets(self) -> np.ndarray:
         """For each row: with a column added, the pair's place among all the members' matrices in turn."""

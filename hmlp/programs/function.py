@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import as_array, native
-from hmlp.gate.blocks import checked_blocks
+from hmlp.gate.blocks import Runs, checked_blocks
 from hmlp.gkmx.progress import counted_as, tracking
 from hmlp.ops.algebra import mask_op
 from hmlp.ops.graph import Op
+from hmlp.ops.trace import Traced
 from hmlp.programs import reductions
 from hmlp.programs.batches import Batch, alike
 from hmlp.programs.listed import Listed, refuse_batch
@@ -21,7 +22,7 @@ from hmlp.programs.parts import in_parts
 from hmlp.programs.program import program_of, traced
 from hmlp.reuse import reusing
 
-_ALL_BINS = 1 << 21  # Of all the blocks of a histogram's rows, unless there are more in its result.
+ALL_BINS = 1 << 21  # Of all the blocks of a histogram's rows, unless there are more in its result.
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,7 @@ def pairwise(
     >>> hmlp.pairwise(lambda x, y: y - x, X, reduce="sum")[0]
     array([ 9., 12.])
     """
-    if isinstance(Y, str | TopK | Histogram):
-        raise TypeError(f"Y must be points, not {Y!r}; for X with itself, call pairwise(f, X, reduce=...)")
-    check_reduce(reduce, mask=mask, blocks=blocks)
+    check_arguments(Y, reduce, mask, blocks)
     if blocks is not None:
         return _of_blocks(f, X, Y, reduce, mask_op(mask), blocks, boxsize)
     batches, mask = alike(X, Y), mask_op(mask)
@@ -177,8 +176,15 @@ def _of_blocks(f: Any, X: Any, Y: Any, reduce: Any, mask: Op | None, blocks: Any
     check_enough_points(reduce, whole)
     X, Y, function = whole.x.flat, whole.y.flat, traced(f, whole.x, whole.y, boxsize=boxsize)
     rows, columns = checked_blocks(blocks, len(X), len(Y))
+    return reduced_in_blocks(function, X, Y, rows, columns, reduce, mask)
+
+
+def reduced_in_blocks(
+    function: Traced, X: np.ndarray, Y: np.ndarray, rows: Runs, columns: Runs, reduce: Any, mask: Op | None
+) -> Any:
+    """`pairwise` for checked arguments, with `blocks`."""
     if isinstance(reduce, Histogram):  # Each block has bins of its own, so only so many run at once.
-        count = max(1, _ALL_BINS // len(reduce.edges))
+        count = max(1, ALL_BINS // len(reduce.edges))
         groups = zip(rows.groups(count), columns.groups(count), strict=True)
         return sum(reduced(function, Listed(X, Y, *group), reduce, mask) for group in groups)
     is_top_k = isinstance(reduce, TopK)  # Of equal values it keeps the first, which must have the lowest j.
@@ -201,7 +207,7 @@ def check_enough_points(reduce: Any, batch: Batch) -> None:
 def reduced(f: Any, batch: Batch, reduce: Any, mask: Op | None = None, boxsize: Any = None) -> Any:
     """`pairwise` for checked arguments."""
     if isinstance(reduce, Histogram):
-        batch.cut_into_blocks(batch.rows * len(reduce.edges) // _ALL_BINS)
+        batch.cut_into_blocks(batch.rows * len(reduce.edges) // ALL_BINS)
     with program_of(f, batch, mask=mask, boxsize=boxsize) as program:
         if reduce is None:
             return reductions.every_pair(program)
@@ -210,6 +216,12 @@ def reduced(f: Any, batch: Batch, reduce: Any, mask: Op | None = None, boxsize: 
         if isinstance(reduce, Histogram):
             return reductions.histogram(program, reduce.edges)
         return reductions.softmax(program) if reduce == "softmax" else reductions.folded(program, reduce)
+
+
+def check_arguments(Y: Any, reduce: Any, mask: Any, blocks: Any) -> None:
+    if isinstance(Y, str | TopK | Histogram):
+        raise TypeError(f"Y must be points, not {Y!r}; for X with itself, call pairwise(f, X, reduce=...)")
+    check_reduce(reduce, mask=mask, blocks=blocks)
 
 
 def check_reduce(reduce: Any, **leaving_out: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ State = Sequence[Any]
 # The running peak moves only when an exponent passes it by more than this. Each move then shrinks the total
 # so far by a factor of e at least, so the rounding errors of a long rising row do not pile up.
 _SLACK = 1.0
+_NEGLIGIBLE = -60.0
 _NOBODY = np.int64(2**63 - 1)  # The j of a row without pairs.
 
 
@@ -27,12 +29,21 @@ class Monoid(NamedTuple):
     has_exp: bool = False  # Whether `merge` has an exp, which cannot overflow.
 
 
-def scaled_sum(c: Any, x: Any) -> Any:
-    """The sum of two numbers, each given as (exponent, factor), for one exp."""
+def unless_negligible(exponent: Any) -> Any:
+    """The logarithm of a term beside one of about 1, or -inf if not even 2**32 such terms would change their sum.
+
+    Its exp is then never subnormal, which takes some CPUs over a hundred cycles.
+    """
+    return np.where(exponent < _NEGLIGIBLE, -math.inf, exponent)
+
+
+def scaled_sum(c: Any, x: Any, *, are_alike: bool = False) -> Any:
+    """The sum of two numbers, each given as (exponent, factor), for one exp. Factors that `are_alike` count terms."""
     (peak, total), (exponent, factor) = c, x
     gap = exponent - peak
     rises = gap > _SLACK
-    ratio = np.exp(np.where(rises, -gap, gap))  # An `if` would trace one exp on each side.
+    gap = np.where(rises, -gap, gap)  # An `if` would trace one exp on each side.
+    ratio = np.exp(unless_negligible(gap) if are_alike else gap)
     return np.where(rises, exponent, peak), total * np.where(rises, ratio, 1) + factor * np.where(rises, 1, ratio)
 
 
@@ -88,7 +99,7 @@ def _logsumexp(dtype: np.dtype) -> Monoid:
         )
 
     result = lambda peak, total: (peak + np.log(total)).astype(dtype)
-    return Monoid(term, scaled_sum, (limits.min, np.float64(0)), result, has_exp=True)
+    return Monoid(term, partial(scaled_sum, are_alike=True), (limits.min, np.float64(0)), result, has_exp=True)
 
 
 # For values of a dtype.

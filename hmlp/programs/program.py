@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,11 +29,12 @@ from hmlp.ops.periodic import as_seen, function_in_box
 from hmlp.ops.recorder import Recorder
 from hmlp.ops.rewrite import no_terms
 from hmlp.ops.signs import simplified_by_signs
+from hmlp.ops.tensors import Tensor
 from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
 from hmlp.ops.vectors import Point, Vector
 from hmlp.problem.problem import Problem, depthless
 from hmlp.problem.sinks import Store
-from hmlp.programs.batches import Batch, Side
+from hmlp.programs.batches import Batch
 from hmlp.run import run
 from hmlp.tape import step
 
@@ -44,7 +45,17 @@ _WHAT_WORKS = (
 )
 
 
-def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5, *, boxsize: Any = None) -> Traced:
+class HasPoints(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def width(self) -> int: ...
+
+
+def traced(
+    f: Any, X: HasPoints, Y: HasPoints, name: str = "f", most_arguments: int = 5, *, boxsize: Any = None
+) -> Traced:
     """The user's function of two points like those. `name` is the argument that it was given as."""
     if isinstance(f, Traced):
         return f
@@ -62,7 +73,7 @@ def traced(f: Any, X: Side, Y: Side, name: str = "f", most_arguments: int = 5, *
     found = trace(f, name, arguments[:count])
     if isinstance(found, str):
         raise TypeError(f"{name} cannot be compiled because {found}. {_WHAT_WORKS}")
-    if not all(isinstance(value, np.ndarray | np.generic | Point) for value in found.op.values):
+    if not all(isinstance(value, np.ndarray | np.generic | Point | Tensor) for value in found.op.values):
         raise TypeError(f"{name} reads a device array, but a function of points runs on the CPU; copy it to the host")
     for message in found.cautions:
         caution(message)
@@ -93,6 +104,10 @@ def without_sure_checks(r: Recorder, roots: Sequence[int], counts: Mapping[str, 
 def _has_exact_inverse(divisor: float) -> bool:
     fraction, exponent = math.frexp(divisor)
     return fraction == 0.5 and abs(exponent) < 100
+
+
+def is_worth_a_table(r: Recorder, node: int) -> bool:
+    return arithmetic_cost(r.finish([node], ())[0]) >= _WORTH_A_TABLE
 
 
 class Program:
@@ -226,9 +241,6 @@ class Program:
             is_table = r.nodes[node][0] == "fold" and self.side_of(node) and len(indices(node)) <= 1
             return looked_up(node) if is_table else node
 
-        def is_costly(node: int) -> bool:
-            return arithmetic_cost(r.finish([node], ())[0]) >= _WORTH_A_TABLE
-
         roots = self.rewritten(roots, if_a_fold)
         _, scalars = descend(r.nodes, roots, lambda node: bool(self.side_of(node)) and not indices(node))
-        return substituted(r, roots, {node: looked_up(node) for node in scalars if is_costly(node)})
+        return substituted(r, roots, {node: looked_up(node) for node in scalars if is_worth_a_table(r, node)})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
     used = [
         node
         for node in (program.i, program.j, program.block)
-        if r.nodes[node][3] in program.dependence[second.element._node]
+        if r.nodes[node][3] in program.dependence[second.elements[0]._node]
     ]
     kept = list(dict.fromkeys([*second.values, *used, program.j]))
     tables = {node: empty(len(out), r.dtype(node)) for node in kept}
@@ -97,7 +98,7 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
     inputs |= {node: looked_up[value] for node, value in zip(second.value_inputs, second.values, strict=True)}
     for node, weights in zip(second.weight_inputs, second.weights, strict=True):
         inputs[node] = program.load(weights, looked_up[program.j], place)
-    finish = program.op(substituted(r, [second.element._node], inputs))
+    finish = program.op(substituted(r, [second.elements[0]._node], inputs))
     algebra = Algebra(no_terms(finish.graph.dtypes[0]), finish, None, (out.dtype,), False)
     run(Problem(algebra, depthless(out.shape[:1]), depthless(out.shape[1:]), Store((out,))))
 
@@ -110,14 +111,14 @@ def folded(program: Program, name: str) -> Any:
 
 
 def fold_states(program: Program, name: str, first_j: int | None = None) -> Sequence[State]:
-    """Each member's last state. The scalars and the short vectors share a pass, and each long vector takes its own.
+    """Each member's last state. The scalars and the short vectors share a pass, and long vectors take their own.
 
     With `first_j`, the columns are a part of Y that starts there, and sums are kept as wide as the engine's totals.
     """
     members = program.members
     if name != "sum":
         _require_real(name, *members)
-    elif any(map(operator.is_not, quicker := [_by_reciprocals(program, member) for member in members], members)):
+    elif any(map(operator.is_not, quicker := [_by_scalars(program, member) for member in members], members)):
         states = _states_of(program, quicker, name, first_j)
         if all(np.isfinite(total).all() for (total,) in states):
             return states
@@ -140,13 +141,13 @@ def _states_of(program: Program, members: Sequence[Any], name: str, first_j: int
     ]
     shared: list[tuple[Monoid, State]] = []
     outs: list[np.ndarray] = []
+    for numbers in _long_passes(members, name):
+        second = SecondProduct(program, *[members[n] for n in numbers])
+        terms = [(monoids[n], monoids[n].term(x, own_j)) for n, x in zip(numbers, second.elements, strict=True)]
+        sink = Weigh(tuple(second.weights), tuple([array for n in numbers for array in states[n]]))
+        run(posed(program, second.values or [program.r.const(0, np.dtype(np.uint8))], sink, _fold(program, terms)))
     for member, monoid, state in zip(members, monoids, states, strict=True):
-        if _is_long(member):
-            second = SecondProduct(program, member)
-            fold = _fold(program, [(monoid, monoid.term(second.element, own_j))])
-            values = second.values or [program.r.const(0, np.dtype(np.uint8))]
-            run(posed(program, values, Weigh(tuple(second.weights), tuple(state)), fold))
-        else:
+        if not _is_long(member):
             shared += [(monoid, monoid.term(x, own_j)) for x in _scalars(member)]
             outs += [array for arrays in zip(*map(_columns, state), strict=True) for array in arrays]
     if shared:
@@ -154,6 +155,15 @@ def _states_of(program: Program, members: Sequence[Any], name: str, first_j: int
         fold = _fold(program, [(monoid, None) for monoid, _ in shared])
         run(posed(program, values, Reduce(tuple(outs)), fold))
     return states
+
+
+def _long_passes(members: Sequence[Any], name: str) -> Iterator[list[int]]:
+    """The numbers of the long vectors. Two sums of one length and dtype share a pass, and so their first product."""
+    alike: dict[Any, list[int]] = {}
+    for number, member in enumerate(members):
+        if _is_long(member):
+            alike.setdefault((len(member), member.dtype) if name == "sum" else number, []).append(number)
+    return (numbers[first : first + 2] for numbers in alike.values() for first in range(0, len(numbers), 2))
 
 
 def fold_results(name: str, dtypes: Sequence[np.dtype], states: Sequence[State]) -> list[np.ndarray]:
@@ -188,11 +198,40 @@ def _fold(program: Program, terms: Sequence[tuple[Monoid, State | None]]) -> Fol
     return Fold(step, tuple(identity), "add" if first.is_sum else None, tuple(identity), merge)
 
 
-def _by_reciprocals(program: Program, member: Any) -> Any:
-    """Where a vector's last steps divide it by a scalar: one division, and a product for each element.
+def _by_scalars(program: Program, member: Any) -> Any:
+    """The member, with work moved from its elements to the scalars that they share.
 
-    The reciprocal of a subnormal number overflows, so this serves only where the sum comes out finite.
+    0 times infinity is NaN, and the reciprocal of a subnormal number overflows. So this serves only where the sum
+    comes out finite.
     """
+    if type(member) is not Vector or len(member) < 2:
+        return member
+    element = _by_reciprocals(program, member.element._node)
+    element = _with_chosen_factor(program, element) if _is_long(member) else element
+    if element == member.element._node:
+        return member
+    return Vector(program.r.symbol(element, member.element._kind), len(member))
+
+
+def _with_chosen_factor(program: Program, element: int) -> int:
+    """`s * v if c else 0` as `(s if c else 0) * v`, for a scalar s and c."""
+    r, indices = program.r, program.dependence.indices
+    op, dtype, args, _ = r.nodes[element]
+    if op != "select" or dtype.kind != "f" or indices(args[0]) or r.zero(element) not in args[1:]:
+        return element
+    product, vectors = args[1 + (args[1] == r.zero(element))], []
+    chosen = product
+    while indices(product) and r.nodes[product][0] == "multiply":
+        product, vector = sorted(r.nodes[product][2], key=lambda factor: bool(indices(factor)))
+        vectors.append(vector)
+    if indices(product):
+        return element
+    scalar = r.emit("select", dtype, tuple([product if arg == chosen else arg for arg in args]))
+    return functools.reduce(lambda so_far, vector: r.math("multiply", so_far, vector), vectors[::-1], scalar)
+
+
+def _by_reciprocals(program: Program, element: int) -> int:
+    """Where a vector's last steps divide it by a scalar: one division, and a product for each element."""
     r, indices = program.r, program.dependence.indices
 
     def is_other(node: int) -> bool:
@@ -200,23 +239,24 @@ def _by_reciprocals(program: Program, member: Any) -> Any:
         is_last_step = op in ("multiply", "negative", "select") or (op == "divide" and not indices(args[1]))
         return not (is_last_step and dtype.kind == "f" and indices(node))
 
-    if type(member) is not Vector or len(member) < 2:
-        return member
     changed: dict[int, int] = {}
-    for node in descend(r.nodes, [member.element._node], is_other)[0]:
+    for node in descend(r.nodes, [element], is_other)[0]:
         op, dtype, args, _ = r.nodes[node]
         args = tuple([changed.get(arg, arg) for arg in args])
         if op == "divide":
             op, args = "multiply", (args[0], r.math("divide", r.const(1, dtype), args[1]))
         changed[node] = r.emit(op, dtype, args)
-    element = changed.get(member.element._node, member.element._node)
-    return member if element == member.element._node else Vector(r.symbol(element, member.element._kind), len(member))
+    return changed.get(element, element)
 
 
 def softmax(program: Program) -> Any:
     _, sums, means = softmax_state(program)
-    dtypes, is_vector = list(map(dtype_of, program.members)), type(program.members[1]) is Vector
-    return program.batch.by_rows(softmax_result(sums, means, dtypes, is_vector))
+    return program.batch.by_rows(softmax_result(sums, means, *softmax_types(program)))
+
+
+def softmax_types(program: Program) -> tuple[list[np.dtype], bool]:
+    """As `softmax_result` takes them."""
+    return list(map(dtype_of, program.members)), type(program.members[1]) is Vector
 
 
 def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -242,10 +282,10 @@ def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         run(posed(program, [r.cast(score._node, real), *second.values], sink, fold))
 
     if len(vector):
-        average(second.element.astype(number), out)
+        average(second.elements[0].astype(number), out)
     if not np.isfinite(out).all():  # A sum can overflow where its mean does not.
         lowered = allocate(out.shape, number)
-        average(second.element.astype(number) * (1 / _HEADROOM), lowered)
+        average(second.elements[0].astype(number) * (1 / _HEADROOM), lowered)
         np.copyto(out, lowered * _HEADROOM, where=np.isfinite(lowered) & ~np.isfinite(out))
     return peaks, sums, out
 
@@ -297,15 +337,20 @@ def with_worst(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(is_missing, np.where(values > 0, high, low), np.where(is_missing, 0, values).astype(dtype))
 
 
+def bin_of(value: Any, edges: np.ndarray) -> Any:
+    """The symbol for a value's bin, counted from 1, or 0 if it has none."""
+    value = value.astype(np.result_type(COMPUTED[value._kind], edges.dtype))
+    place = count_at_most(value._recorder, edges, value) - (value == edges[-1])  # The last bin is closed.
+    return np.where((edges[0] <= value) & (value <= edges[-1]), place, 0)  # Plain enough for bounds to see.
+
+
 def histogram(program: Program, edges: np.ndarray) -> Any:
     """The batch is already cut into blocks, each of which has bins of its own. The outer two take the misses."""
     batch, members = program.batch, program.members
     if len(members) != 1 + program.is_tuple or any(type(member) is Vector for member in members):
         raise TypeError(f"Histogram needs f to give a scalar or (value, weight), but it gives {_form(program)}")
     _require_real("Histogram", *members)
-    value = members[0].astype(np.result_type(COMPUTED[members[0]._kind], edges.dtype))
-    place = count_at_most(program.r, edges, value) - (value == edges[-1])  # The last bin is closed.
-    counted: Any = np.where((edges[0] <= value) & (value <= edges[-1]), place, 0)  # Plain enough for bounds to see.
+    counted = bin_of(members[0], edges)
     weights = [program.r.force(weight, "float64") for weight in members[1:]]
     check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins")
     bins = full((len(batch.owners), len(edges) + 1), 0, np.float64 if weights else np.int64)

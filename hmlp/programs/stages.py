@@ -9,7 +9,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -149,20 +148,21 @@ def _rows_read(program: Program, node: int, at: int, length: int) -> tuple[np.nd
 
 
 class SecondProduct:
-    """A vector, as each pair's scalar `values`, the columns' `weights`, and an `element` that takes those.
+    """Vectors of one length, as each pair's scalar `values`, the columns' `weights`, and `elements` that take those.
 
     The first `reserved` of the inputs x0.. are left to the caller.
     """
 
-    def __init__(self, program: Program, vector: Vector, reserved: int = 0) -> None:
-        r, uses, over = program.r, program.dependence, index(program.r, len(vector))
+    def __init__(self, program: Program, *vectors: Vector, reserved: int = 0) -> None:
+        r, uses, length = program.r, program.dependence, len(vectors[0])
+        over, roots = index(r, length), [vector.element._node for vector in vectors]
 
         def is_leaf(node: int) -> bool:
             return not uses.indices(node) or (uses.indices(node) == {over} and program.side_of(node) is not None)
 
         self.values: list[int] = []
         self.weights: list[np.ndarray] = []
-        inputs, leaves = {}, descend(r.nodes, [vector.element._node], is_leaf)[1]
+        inputs, leaves = {}, descend(r.nodes, roots, is_leaf)[1]
         for leaf in leaves:
             side = program.side_of(leaf)
             if not uses.indices(leaf):
@@ -171,14 +171,14 @@ class SecondProduct:
                     self.values.append(leaf)
             elif side == "j":
                 inputs[leaf] = r.emit("input", r.dtype(leaf), (), operand_name("b", len(self.weights)))
-                self.weights.append(_column_table(program, leaf, over, len(vector)))
+                self.weights.append(_column_table(program, leaf, over, length))
             else:
                 inputs[leaf] = program.load(program.table(leaf, "F"), program.i, over)
         self.value_inputs = [inputs[value] for value in self.values]
         self.weight_inputs = [node for leaf, node in inputs.items() if program.side_of(leaf) == "j"]
         inputs = {leaf: leaf for leaf in leaves} | inputs  # A fold among the other leaves keeps its own elements.
-        (element,) = substituted(r, substituted(r, [vector.element._node], inputs), {over: program.p})
-        self.element: Any = r.symbol(element, vector.element._kind)
+        elements = substituted(r, substituted(r, roots, inputs), {over: program.p})
+        self.elements = [r.symbol(x, vector.element._kind) for x, vector in zip(elements, vectors, strict=True)]
 
 
 def _column_table(program: Program, node: int, over: int, length: int) -> np.ndarray:

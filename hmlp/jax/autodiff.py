@@ -1,0 +1,47 @@
+"""An operation as one of JAX's: a callback on XLA's own buffers, with a custom reverse rule.
+
+The callback never calls JAX, which could deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import buffer_callback
+
+from hmlp.gradients.operations import Operation
+
+
+def _fill(operation: Operation, context: Any, outs: Sequence[Any], *inputs: Any) -> None:
+    for out, result in zip(outs, operation.run(list(map(np.asarray, inputs))), strict=True):
+        np.asarray(out)[...] = result
+
+
+def _run(operation: Operation, *inputs: jax.Array) -> list[jax.Array]:
+    if not any(isinstance(x, jax.core.Tracer) for x in inputs):  # A callback would be compiled anew for each call.
+        return [jax.device_put(result, may_alias=True) for result in operation.run(list(map(np.asarray, inputs)))]
+    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in operation.outputs]
+    return buffer_callback(partial(_fill, operation), shapes, vmap_method="sequential")(*inputs)
+
+
+def apply(operation: Operation, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    function = jax.custom_vjp(lambda *arrays: _run(operation, *arrays))
+
+    def forward(*primals: Any) -> tuple[Any, Any]:
+        arrays = [primal.value for primal in primals]
+        results = function(*arrays)
+        wanted = [() if primal.perturbed else None for primal in primals]  # In the tree's structure, so not traced.
+        return results, ([*arrays, *[results[n] for n in operation.kept]], wanted)
+
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        saved, wanted = residuals
+        cotangents = [None if type(x) is SymbolicZero else x for x in cotangents]
+        return tuple(operation.pullback(apply, saved, cotangents, [x is not None for x in wanted]))
+
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(*inputs)

@@ -1,0 +1,75 @@
+"""What the shared code needs to know of JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+
+from hmlp.gradients.spellings import ACTIVATIONS, NUMPY, SPECIAL, by_identity
+from hmlp.jax import autodiff
+
+_MORE_OF_NUMPY = "angle array asarray astype cbrt equal fabs float_power interp invert max min mod power rint std var"
+
+_FUNCTIONS = by_identity(
+    [
+        (jnp, NUMPY | {name: getattr(np, name) for name in _MORE_OF_NUMPY.split()}),
+        (jnp, {"nan_to_num": np.nan_to_num, "float32": np.float32, "float64": np.float64}),
+        (jnp.linalg, {"norm": np.linalg.norm, "vector_norm": np.linalg.vector_norm, "cross": np.cross}),
+        (jax.scipy.special, SPECIAL),
+        (jax.nn, ACTIVATIONS | {"softplus": lambda x: np.logaddexp(x, 0)}),
+        (jax.lax, {"rsqrt": lambda x: 1 / np.sqrt(x)}),
+    ]
+)
+
+
+class Jax:
+    xp: Any = jnp
+    functions, methods = _FUNCTIONS, dict[str, Callable[..., Any]]()
+    apply = staticmethod(autodiff.apply)
+
+    def is_tensor(self, value: Any) -> bool:
+        return type(value).__module__.startswith("jax") and isinstance(value, jax.Array)
+
+    def is_function(self, value: Any) -> bool:
+        return id(value) in _FUNCTIONS or str(getattr(value, "__module__", "")).partition(".")[0] == "jax"
+
+    def is_weak(self, tensor: Any) -> bool:
+        return jax.typeof(tensor).weak_type
+
+    def readable(self, tensor: Any, name: str) -> tuple[Any, np.dtype]:
+        if not isinstance(tensor, jax.core.Tracer) and any(device.platform != "cpu" for device in tensor.devices()):
+            raise TypeError(f"{name} is on an accelerator, but hmlp.jax runs on the CPU; move it with jax.device_put")
+        tensor = tensor.astype(jnp.float32) if tensor.dtype == jnp.bfloat16 else tensor
+        if not isinstance(tensor.dtype, np.dtype) or tensor.dtype.kind not in "biufc" or tensor.dtype.isbuiltin != 1:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to a bool, integer, float or complex dtype")
+        return tensor, tensor.dtype
+
+    def numpy_dtype(self, dtype: Any) -> Any:
+        return dtype
+
+    def of_numpy(self, array: np.ndarray) -> Any:
+        return jnp.asarray(array)
+
+    def constant(self, tensor: Any, name: str) -> np.ndarray:
+        if isinstance(tensor, jax.core.Tracer):
+            raise TypeError(
+                f"{name} is traced, but must be a constant: it has no gradient, and shapes what is compiled"
+            )
+        return np.asarray(tensor)
+
+    def held(self, dtype: np.dtype) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    def split(self, tensor: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        return jax.lax.split(tensor, sizes)
+
+    def narrowed(self, tensor: Any) -> Any:
+        return tensor.astype(jnp.bfloat16)
+
+
+LIBRARY = Jax()

@@ -1,0 +1,58 @@
+"""An operation as one of PyTorch's: an opaque operator, inside an `autograd.Function`.
+
+The operator alone would do for `backward`, but `torch.func` does not take its `register_autograd`.
+"""
+
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hmlp.gradients.operations import Operation
+
+# An operator takes only tensors and plain values, so it finds its operation here.
+_OPERATIONS = weakref.WeakValueDictionary[str, Operation]()
+_RECORDED: set[Operation] = set()  # Those that a compiled graph may run at any time.
+
+
+@torch.library.custom_op("hmlp::run", mutates_args=(), device_types="cpu")
+def _run(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(torch.from_numpy, _OPERATIONS[key].run([tensor.numpy(force=True) for tensor in inputs])))
+
+
+@_run.register_fake
+def _shapes(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    _RECORDED.add(operation := _OPERATIONS[key])
+    return [inputs[0].new_empty(out.shape, dtype=getattr(torch, out.dtype.name)) for out in operation.outputs]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        key = uuid.uuid4().hex  # No graph from PyTorch's disk cache can then name another process's operation.
+        _OPERATIONS[key] = operation
+        return tuple(_run(key, list(inputs)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.operation, *tensors = inputs
+        ctx.save_for_backward(*tensors, *[output[n] for n in ctx.operation.kept])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return None, *ctx.operation.pullback(apply, ctx.saved_tensors, cotangents, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], operation: Operation, *inputs: torch.Tensor) -> tuple[Any, Any]:
+        def member(n: int) -> list[torch.Tensor]:
+            return [x if axis is None else x.select(axis, n) for x, axis in zip(inputs, in_dims[1:], strict=True)]
+
+        results = [apply(operation, member(n)) for n in range(info.batch_size)]
+        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(operation.outputs)
+
+
+def apply(operation: Operation, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return _Function.apply(operation, *inputs)
