@@ -23,7 +23,7 @@ from hmlp.programs.batches import places, starts_of
 from hmlp.pruning.pairs import foldless
 from hmlp.run import run
 from hmlp.summation.expression import Expression
-from hmlp.summation.proxies import GRADES, Grids, sizes_of
+from hmlp.summation.proxies import GRADES, Grids, numbers_in, sizes_of
 from hmlp.summation.translations import Translations, worth_translating
 from hmlp.summation.tree import Tree
 
@@ -91,7 +91,7 @@ class Plan:
         uses = columns.uses[is_dense]
         firsts = np.append(columns.begins, self._n + columns.grids.starts)[uses]
         self._ranges = _ranges(rows.sizes, rows.uses[is_dense], firsts, firsts + columns.sizes[uses])
-        self._points = rows.begins.repeat(rows.counts) + places(rows.counts)  # That each of the first rows is.
+        self._points = numbers_in(rows.begins, rows.counts)  # That each of the first rows is.
         self._places, self._grids = (
             (rows.places(self._points), columns.places(slice(None))),
             (rows.grids, columns.grids),
@@ -165,7 +165,7 @@ def _repeated(expression: Expression, trees: tuple[Tree, Tree], interactions: In
         sizes_of(trees[1], b[examples], b_grades[examples]),
     )
     kept = worth_translating(expression, heights, widths, counts)
-    return found[firsts[kept].repeat(counts[kept]) + places(counts[kept])], counts[kept]
+    return found[numbers_in(firsts[kept], counts[kept])], counts[kept]
 
 
 def _ranges(heights: np.ndarray, owners: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> Ranges:
@@ -182,7 +182,7 @@ def _ranges(heights: np.ndarray, owners: np.ndarray, begins: np.ndarray, ends: n
     runs = np.arange(len(heights)).repeat(pieces)  # For each block.
     row_edges = np.append(starts_of(heights)[runs] + places(pieces) * _TALLEST, heights.sum())
     if len(runs) > len(heights):
-        columns, counts = columns[starts_of(counts)[runs].repeat(counts[runs]) + places(counts[runs])], counts[runs]
+        columns, counts = columns[numbers_in(starts_of(counts)[runs], counts[runs])], counts[runs]
     return Ranges(row_edges, np.append(0, counts.cumsum()), columns)
 
 

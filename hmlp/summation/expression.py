@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -78,13 +78,22 @@ class Enclosure:
         op = enclosed(expression.op, expression.ranges_in(low, high))
         b, inputs, self._slots = Assembly(), dict[str, int](), dict[int, int]()
         for side in "xy":  # Arrays of the right kinds hold the places of those that each call brings.
-            *ends, cells = arrays = np.empty((0, 0)), np.empty((0, 0)), np.empty(0, np.int32)
+            *boxes, cells = arrays = np.empty((0, 0)), np.empty((0, 0)), np.empty(0, np.int32)
             self._slots |= {id(array): len(self._slots) + n for n, array in enumerate(arrays)}
             cell = b.cast(b.load(cells, b.input("j", INT64)), INT64)
             for axis in range(expression.dimension):
-                lowest, highest = (b.load(end, cell, b.const(axis, INT64)) for end in ends)
+                lowest, highest = (b.load(end, cell, b.const(axis, INT64)) for end in boxes)
                 inputs |= {f"{side}{axis}_low": lowest, f"{side}{axis}_high": highest, f"{side}{axis}_nan": FALSE}
-        self._op, self._held = b.op(b.include(op, inputs)[0]), b.values
+        *ends, is_smooth = b.include(op, inputs)[0]
+        # Between two cells of equal points the value is known, even at a pole, where intervals would give up.
+        corners = [inputs[f"{name}_low"] for name in expression.names]
+        value, faults = expression.at(b, corners)
+        conditions = [
+            b.test("equal", x, inputs[f"{name}_high"]) for x, name in zip(corners, expression.names, strict=True)
+        ]
+        is_known = reduce(b.both, conditions + [b.negate(fault) for fault, _ in faults])
+        self._op = b.op([*(b.select(is_known, value, end) for end in ends), is_smooth])
+        self._held = b.values  # Keeps their ids from being taken again.
 
     def __call__(self, targets: Cells, sources: Cells) -> list[np.ndarray]:
         """For each pair, the three results of `enclosed`."""

@@ -49,55 +49,97 @@ def sizes_of(tree: Tree, cells: np.ndarray, grades: np.ndarray) -> np.ndarray:
 
 
 class Grids:
-    """The proxies of some cells, each at a grade above 0. They are numbered grid after grid, the last axis fastest."""
+    """The proxies of some cells, each at a grade above 0. They are numbered grid after grid, the last axis fastest.
+
+    A cell's finest grid interpolates the polynomials of its other grids exactly. So if it is smaller than the cell,
+    it takes the place of the points for those.
+    """
 
     def __init__(self, tree: Tree, cells: np.ndarray, grades: np.ndarray) -> None:
-        self._points, self._orders = tree.table[: tree.dimension], ORDERS[grades[:, None], tree.flatness[cells]]
-        self._low, self._high = tree.low[cells], tree.high[cells]
-        self._begin, self._end = tree.begin[cells], tree.begin[cells] + tree.count[cells]
-        self.sizes = self._orders.prod(axis=1)
-        self.starts, self.count = starts_of(self.sizes), int(self.sizes.sum())
-        self.time = TRANSFER_TIME * float((self.sizes * 1.0 * tree.count[cells]).sum())  # To pass one column.
-        # A task has a run of the points, and the grids whose cells meet that run.
-        first, last = self._begin // _TASK, (self._end - 1) // _TASK
-        tasks = first.repeat(last - first + 1) + places(last - first + 1)
-        order = tasks.argsort(kind="stable")
-        tasks, edges = np.unique(tasks[order], return_index=True)
-        grids = np.split(np.arange(len(cells)).repeat(last - first + 1)[order], edges[1:])
-        self._tasks = [
-            (range(n * _TASK, (n + 1) * _TASK), each) for n, each in zip(tasks.tolist(), grids, strict=False)
-        ]
+        self._orders, self._low, self._high = (
+            ORDERS[grades[:, None], tree.flatness[cells]],
+            tree.low[cells],
+            tree.high[cells],
+        )
+        self.sizes = sizes = self._orders.prod(axis=1)
+        self.starts, self.count = starts_of(sizes), int(sizes.sum())
+        finest, by_grade = np.zeros(len(tree), np.int64), grades.argsort(kind="stable")
+        np.maximum.at(finest, cells[by_grade], np.arange(len(cells)))
+        finest = by_grade[finest[cells]]  # For each grid.
+        is_derived = (finest != np.arange(len(cells))) & (2 * sizes[finest] < tree.count[cells])
+
+        own = np.flatnonzero(~is_derived)
+        grids = self._low[own], self._high[own], self._orders[own], self.starts[own]
+        self._first = _Passage(tree.table[: tree.dimension], tree.begin[cells[own]], tree.count[cells[own]], *grids)
+        used, which = np.unique(finest[is_derived], return_inverse=True)
+        self._finest = numbers_in(self.starts[used], sizes[used])
+        ones = np.ones((len(which), tree.dimension))  # Here each cell is taken to reach from -1 to 1.
+        nodes = _places(-ones[: len(used)], ones[: len(used)], self._orders[used])
+        grids = -ones, ones, self._orders[is_derived], self.starts[is_derived]
+        self._second = _Passage(nodes, starts_of(sizes[used])[which], sizes[used][which], *grids)
+        self.time = self._first.time + self._second.time
 
     def places(self, grids: np.ndarray | slice) -> np.ndarray:
         """The (d, count) coordinates of the proxies of those grids."""
-        orders, sizes = self._orders[grids], self.sizes[grids]
-        out = np.empty((orders.shape[1], sizes.sum()))
-        _place(out, _TABLES, self._low[grids], self._high[grids], orders, sizes)
-        return out
+        return _places(self._low[grids], self._high[grids], self._orders[grids])
 
     def spread(self, weights: np.ndarray) -> np.ndarray:
         """Their (r, count) weights, from the points' (r, n) ones."""
-        out, shared = np.zeros((len(weights), self.count)), dict[int, list]()
+        out = np.zeros((len(weights), self.count))
+        self._first.up(weights, out)
+        self._second.up(out.take(self._finest, axis=1), out)
+        return out
+
+    def gather(self, totals: np.ndarray, out: np.ndarray) -> None:
+        """Adds to the points' (r, n) sums what follows from the proxies' (r, count) ones, which it overwrites."""
+        finest = totals.take(self._finest, axis=1)
+        self._second.down(finest, totals)
+        totals[:, self._finest] = finest
+        self._first.down(out, totals)
+
+
+def numbers_in(begins: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """All those of the runs, one after another: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
+    return begins.repeat(counts) + places(counts)
+
+
+class _Passage:
+    """Between (d, n) points and grids. Each grid has a run of the points, a cell, orders, and its first proxy."""
+
+    def __init__(self, points: np.ndarray, begins: np.ndarray, counts: np.ndarray, *grids: np.ndarray) -> None:
+        self._points, self._begin, self._end = points, begins, begins + counts
+        *self._cells, self._starts = grids
+        self._sizes = self._cells[-1].prod(axis=1)
+        self.time = TRANSFER_TIME * float((self._sizes * 1.0 * counts).sum())  # For one column.
+        # A task has a run of the points, and the grids that meet that run.
+        first, spans = begins // _TASK, (self._end - 1) // _TASK - begins // _TASK + 1
+        order = (tasks := numbers_in(first, spans)).argsort(kind="stable")
+        tasks, edges = np.unique(tasks[order], return_index=True)
+        members = np.split(np.arange(len(begins)).repeat(spans)[order], edges[1:])
+        self._tasks = [(range(n * _TASK, (n + 1) * _TASK), x) for n, x in zip(tasks.tolist(), members, strict=False)]
+
+    def up(self, of_points: np.ndarray, of_proxies: np.ndarray) -> None:
+        shared: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
         def work(task: tuple[range, np.ndarray]) -> None:
             points, grids = task
             is_own = (self._begin[grids] >= points.start) & (self._end[grids] <= points.stop)
             own, others = grids[is_own], grids[~is_own]
-            self._transfer(points, own, self.starts[own], weights, out, True)
-            part = np.zeros((len(weights), self.sizes[others].sum()))
-            self._transfer(points, others, starts_of(self.sizes[others]), weights, part, True)
-            shared[points.start] = [others, part]
+            self._transfer(points, own, self._starts[own], of_points, of_proxies, True)
+            part = np.zeros((len(of_points), self._sizes[others].sum()))
+            self._transfer(points, others, starts_of(self._sizes[others]), of_points, part, True)
+            shared[points.start] = others, part
 
         in_parallel(work, self._tasks)
-        for _, (grids, part) in sorted(shared.items()):  # In one order, whatever the threads.
-            out[:, self.starts[grids].repeat(self.sizes[grids]) + places(self.sizes[grids])] += part
-        return out
+        for grids, part in map(shared.__getitem__, sorted(shared)):  # In one order, whatever the threads.
+            of_proxies[:, numbers_in(self._starts[grids], self._sizes[grids])] += part
 
-    def gather(self, totals: np.ndarray, out: np.ndarray) -> None:
-        """Adds to the points' (r, n) sums what follows from the proxies' (r, count) ones."""
-        in_parallel(
-            lambda task: self._transfer(task[0], task[1], self.starts[task[1]], out, totals, False), self._tasks
-        )
+    def down(self, of_points: np.ndarray, of_proxies: np.ndarray) -> None:
+        def work(task: tuple[range, np.ndarray]) -> None:
+            points, grids = task
+            self._transfer(points, grids, self._starts[grids], of_points, of_proxies, False)
+
+        in_parallel(work, self._tasks)
 
     def _transfer(
         self,
@@ -108,9 +150,15 @@ class Grids:
         of_proxies: np.ndarray,
         up: bool,
     ) -> None:
-        begin, end = np.maximum(self._begin[grids], points.start), np.minimum(self._end[grids], points.stop)
-        cells = begin, end, self._low[grids], self._high[grids], self._orders[grids], starts
-        _transfer(self._points, _TABLES, *cells, of_points, of_proxies, up)
+        runs = np.maximum(self._begin[grids], points.start), np.minimum(self._end[grids], points.stop)
+        _transfer(self._points, _TABLES, *runs, *[x[grids] for x in self._cells], starts, of_points, of_proxies, up)
+
+
+def _places(low: np.ndarray, high: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    sizes = orders.prod(axis=1)
+    out = np.empty((orders.shape[1], sizes.sum()))
+    _place(out, _TABLES, low, high, orders, sizes)
+    return out
 
 
 @cached

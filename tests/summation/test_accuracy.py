@@ -123,3 +123,11 @@ def test_other_kernels(kernel):
         found = hmlp.kernel_sum(X, None, weights, kernel, rtol=1e-5)
     assert_within(found, hmlp.kernel_matrix(X, None, kernel), weights, 1e-5)
     assert plans[0]._ranges.pairs() < 0.7 * N * N
+
+
+def test_equal_points_are_summed_as_one():
+    X = np.random.default_rng(0).random((5, 3)).repeat(N // 5, axis=0)
+    with by_proxies() as plans:
+        found = hmlp.kernel_sum(X, kernel="coulomb", rtol=1e-9)
+    assert_within(found, KERNELS["coulomb"][1](X, X, 1), np.ones(N), 1e-9)
+    assert plans[0]._ranges.pairs() < N
