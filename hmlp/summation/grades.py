@@ -10,6 +10,7 @@ from hmlp.summation.translations import MOVING_TIME, PRODUCT_TIME
 
 FEWEST_LANES = 8  # Fewer points or proxies cost as much as these.
 
+_MOST_PROXIES = 3.5  # Of a grid, for each point of its cell. It bounds the memory.
 _SHARERS = 16  # About how many pairs use one grid of proxies.
 
 
@@ -73,6 +74,8 @@ def choose_grades(
             on_both = min(on_both, a_size * b_size * each_term + (a_size + b_size) * (MOVING_TIME * columns))
         on_both += a_size * a_passing + b_size * b_passing
 
+        if a_size > _MOST_PROXIES * a_count or b_size > _MOST_PROXIES * b_count:
+            on_both = np.inf
         best = on_both if i == j and on_a == on_b else min(on_a, on_b, on_both)  # A cell against itself is symmetric.
         if is_open[pair]:  # Splitting is better if it may let a side converge, or if proxies save little.
             if (not a_grade and a_parts[i] > 1) or (not b_grade and b_parts[j] > 1) or best > 0.7 * direct:

@@ -24,12 +24,14 @@ class Ledger:
 
     def tolerances(self, a: np.ndarray, b: np.ndarray, floors: np.ndarray) -> np.ndarray:
         """How far the values of each open pair may be off, given the kernel's least magnitude in each."""
-        targets, available = self._targets, self._balance.copy()
-        _add_products(available, a, b, self._rtol * floors, self._sources.mass)
-        # The pairs of a cell have equal shares. Most is kept for the last levels, where accuracy costs the most.
+        targets, masses, opened = self._targets, self._sources.mass, np.zeros_like(self._balance)
+        _add_products(opened, a, b, floors, masses)
+        # Most is kept for the last levels, where accuracy costs the most.
         levels = np.log2(np.maximum(targets.count / _USUAL_LEAF, 1)) / targets.dimension
-        available /= (np.bincount(a, minlength=len(targets)).clip(1) * (1.2 + levels) ** 2)[:, None]
-        return _least_ratios(available.clip(0), a, b, self._sources.mass)
+        half = (self._balance + self._rtol * opened).clip(0) / (2 * (1.2 + levels) ** 2)[:, None]
+        # One half goes to a cell's pairs in equal shares, and the other by what they add to its sums.
+        equal = half / np.bincount(a, minlength=len(targets)).clip(1)[:, None]
+        return _tolerances(equal, half, opened, a, b, floors, masses)
 
     def settle(self, a: np.ndarray, b: np.ndarray, floors: np.ndarray, errors: np.ndarray) -> None:
         """Enters pairs that are finished."""
@@ -49,11 +51,16 @@ def _add_products(totals: np.ndarray, a: np.ndarray, b: np.ndarray, values: np.n
 
 
 @cached
-def _least_ratios(shares: np.ndarray, a: np.ndarray, b: np.ndarray, masses: np.ndarray) -> np.ndarray:
+def _tolerances(
+    equal: np.ndarray, half: np.ndarray, opened: np.ndarray, a: np.ndarray, b: np.ndarray, floors: np.ndarray, masses: np.ndarray
+) -> np.ndarray:
     least = np.empty(len(a))
     for pair in range(len(a)):
+        i, j = a[pair], b[pair]
         least[pair] = 1e160  # Where there is no mass, any finite value will do.
         for column in range(masses.shape[1]):
-            if masses[b[pair], column] > 0:
-                least[pair] = min(least[pair], shares[a[pair], column] / masses[b[pair], column])
+            mass = masses[j, column]
+            if mass > 0:
+                share = floors[pair] * mass / opened[i, column] if opened[i, column] > 0 else 0.0
+                least[pair] = min(least[pair], (equal[i, column] + half[i, column] * share) / mass)
     return least
