@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from hmlp.estimators import checks
-from hmlp.kernels.approximate import Sum, budget, checked_rtol, may_have_proxies, proxied_log_sums
+from hmlp.kernels.approximate import Sum, checked_rtol, may_have_proxies, proxied_log_sums, with_tolerance
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import log_sums
 from hmlp.kernels.terms import Kernel
@@ -140,7 +140,7 @@ class KernelDensity(BaseEstimator):
         with np.errstate(divide="ignore"):
             logs, log_atol = None if weights is None else np.log(weights), float(np.log(self.atol)) + log_whole
         kernel = self._kernel_on(X, self._fit_X, True)
-        kernel, totals = kernel._replace(rtol=budget(checked_rtol(self.rtol), kernel.real)), None
+        kernel, totals = with_tolerance(kernel, checked_rtol(self.rtol), kernel.real, True), None
         if (kernel.rtol or self.atol) and may_have_proxies(kernel) and "boxsize" not in (self.metric_params or {}):
             task = Sum(X, self._fit_X, self._kernel_on, kernel.rtol, kernel.real, isinstance(self.metric, str))
             totals = proxied_log_sums(task, logs, log_atol)

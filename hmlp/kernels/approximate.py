@@ -48,13 +48,20 @@ def checked_rtol(rtol: Any) -> float:
     return min(float(rtol), 1.0)
 
 
-def budget(rtol: float, dtype: np.dtype) -> float:
-    """What approximating a sum may spend, of the tolerance of a result that is rounded to `dtype`.
+def with_tolerance(kernel: Kernel, rtol: float, dtype: np.dtype, rescaled: bool) -> Kernel:
+    """With what approximating its sums may spend, of the tolerance of a result that is rounded to `dtype`.
 
     With e = rtol / (2 + rtol), two sums that are within e have a ratio within rtol, and so has a logarithm.
+    A sum that is quick anyway, since most of its terms are 0, may spend nothing.
     """
-    rounding = 8 * float(np.finfo(dtype).eps)
-    return (rtol - rounding) / (2 + rtol) if rtol > 2 * rounding else 0.0
+    if not rtol or kernel.dtype.kind == "c" or rtol <= 2 * (rounding := 8 * float(np.finfo(dtype).eps)):
+        return kernel
+    keeps_its_zeros = kernel.exponent is None or not rescaled
+    if keeps_its_zeros and dropping.is_large(kernel):
+        found = dropping.survey(kernel, kernel.value(), None, rtol)
+        if found.exact_time < min(dropping.LEAST_TIME, found.dense_time):
+            return kernel
+    return kernel._replace(rtol=(rtol - rounding) / (2 + rtol))
 
 
 class Sum(NamedTuple):
@@ -64,7 +71,7 @@ class Sum(NamedTuple):
     Y: np.ndarray
     # Gives the kernel on other points of that width, and takes `rescaled` as `describe` does.
     kernel_on: Callable[[np.ndarray, np.ndarray, bool], Kernel]
-    rtol: float  # A `budget`.
+    rtol: float  # As `with_tolerance` gives it.
     real: np.dtype  # In which the exact sum would run.
     is_built_in: bool  # If not, integer points cannot be taken as floats.
     function: Any = None  # The kernel, if it is a user's function of two points.
@@ -76,7 +83,7 @@ class Sum(NamedTuple):
 
 
 def may_have_proxies(kernel: Kernel) -> bool:
-    return kernel.measured.mask is None and kernel.dtype.kind != "c" and dropping.is_large(kernel)
+    return kernel.measured.mask is None and dropping.is_large(kernel)
 
 
 def sum_of(described: Kernel, X: Any, Y: Any, kernel: Any, params: dict[str, Any], *like: Any) -> Sum | None:

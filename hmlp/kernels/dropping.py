@@ -81,8 +81,10 @@ def thinned(kernel: Kernel, term: Term, weights: np.ndarray | None) -> Term:
     """The real term, with 0 wherever its products with the (n, r) weights may be dropped, if dropping them pays."""
     if not kernel.rtol or not is_large(kernel) or (weights is not None and not np.isfinite(weights).all()):
         return term
+    if not (found := survey(kernel, term, weights, kernel.rtol)).favours_dropping:
+        return term
     least, most = (x.astype(kernel.real) for x in _relative_sizes(weights, kernel.shape[1]))
-    floors = _row_floors(kernel, term, weights, least, most)
+    floors = _row_floors(kernel, term, found, least, most)
     return term if floors is None else _cut(term, floors, most)
 
 
@@ -109,13 +111,9 @@ def _cut(term: Term, floors: np.ndarray, most: np.ndarray) -> Term:
     return kept
 
 
-def _row_floors(
-    kernel: Kernel, term: Term, weights: np.ndarray | None, least: np.ndarray, most: np.ndarray
-) -> np.ndarray | None:
+def _row_floors(kernel: Kernel, term: Term, found: Survey, least: np.ndarray, most: np.ndarray) -> np.ndarray | None:
     """Below floors[i], `abs(term) * most[j]` may be dropped. None if that would not pay."""
-    (m, n), real, found = kernel.shape, kernel.real, survey(kernel, term, weights, kernel.rtol)
-    if not found.favours_dropping:
-        return None
+    (m, n), real = kernel.shape, kernel.real
     with counted_as(0):
         out = np.empty(m, real)
         if obstacle(order_ahead(exact := kernel.problem(term, Reduce((out,))))):

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
-from hmlp.kernels.approximate import budget, checked_rtol, proxied_log_sums, proxied_means, proxied_sums, sum_of
-from hmlp.kernels.dropping import is_worth_it
+from hmlp.kernels.approximate import checked_rtol
 from hmlp.kernels.listed import listed_sums
 from hmlp.kernels.registry import describe
-from hmlp.kernels.sums import log_sums, means, require_real, sums
+from hmlp.kernels.routes import Call, row_logarithms, row_sums
 from hmlp.kernels.terms import Kernel
 from hmlp.kernels.weights import checked_weights
 from hmlp.ops.algebra import mask_op
@@ -176,27 +173,9 @@ def kernel_sum(
                 X, Y, blocks, kernel, params, columns, logs, mask, normalize=normalize, exclude_self=exclude_self
             )
         else:
-            totals, dtype = row_sums(X, Y, batch, mask, columns, logs)
+            call = Call(X, Y, batch, mask, kernel, params, rtol)
+            totals, dtype = row_sums(call, columns, logs, normalize, exclude_self)
         return rounded(totals if several else totals[:, 0], dtype)
-
-    def row_sums(
-        X: Array, Y: Array, batch: Batch | None, mask: Op | None, columns: Any, logs: Any
-    ) -> tuple[Array, Any]:
-        rescaled = normalize or logs is not None
-        described, dtype = describe(X, Y, kernel, params, columns, logs, rescaled=rescaled, batch=batch)
-        described = described.masked(mask)._replace(rtol=budget(rtol, dtype))
-        if batch is not None and _goes_by_members(described, params, batch):
-            return np.concatenate(
-                [row_sums(x, y, None, None, *each)[0] for x, y, *each in _members(batch, columns, logs)]
-            ), dtype
-        if exclude_self:
-            described = described.without_diagonal(0 if batch is None else batch.own_columns())
-        totals = None
-        if task := sum_of(described, X, Y, kernel, params, columns, logs):
-            totals = (proxied_means if normalize else proxied_sums)(
-                task._replace(excludes_self=exclude_self), columns, logs
-            )
-        return (means if normalize else sums)(described, columns, logs) if totals is None else totals, dtype
 
     if blocks is not None:
         refuse_batch(X, Y)
@@ -252,34 +231,10 @@ def kernel_logsumexp(
     params, rtol = with_boxsize(params, boxsize), checked_rtol(rtol)
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
-        return row_logs(X, Y, batch, mask, checked_weights(X, Y, None, log_weights, batch=batch)[1])
-
-    def row_logs(X: Array, Y: Array, batch: Batch | None, mask: Op | None, logs: Any) -> Array:
-        described, dtype = describe(X, Y, kernel, params, logs, rescaled=True, batch=batch)
-        require_real(dtype)
-        described = described.masked(mask)._replace(rtol=budget(rtol, dtype))
-        if batch is not None and _goes_by_members(described, params, batch):
-            return np.concatenate([row_logs(x, y, None, None, each) for x, y, each in _members(batch, logs)])
-        task = sum_of(described, X, Y, kernel, params, logs)
-        totals = task and proxied_log_sums(task, logs)
-        return rounded(log_sums(described, logs) if totals is None else totals, dtype)
+        _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
+        return rounded(*row_logarithms(Call(X, Y, batch, mask, kernel, params, rtol), logs))
 
     return _for_each_row(of, X, Y, mask_op(mask), device=False)
-
-
-def _goes_by_members(kernel: Kernel, params: dict[str, Any], batch: Batch) -> bool:
-    """Whether a batch has a tolerance and large members, and nothing in its kernel belongs to one member."""
-    measured = kernel.measured
-    if not kernel.rtol or measured.mask or np.ndim(params.get("gamma", 0)) or batch.count == 1:
-        return False
-    asks_for_member = "block" in measured.algebra.finish.graph.inputs
-    return not asks_for_member and is_worth_it(kernel, batch.pairs() / batch.count)
-
-
-def _members(batch: Batch, *per_column: np.ndarray | None) -> Iterator[tuple[Any, ...]]:
-    """Each member's X and Y, and its part of each array."""
-    for (X, Y), first in zip(batch.members(), batch.first_columns.tolist(), strict=True):
-        yield X, Y, *(None if each is None else each[first : first + len(Y)] for each in per_column)
 
 
 def _for_each_row(compute: Callable[..., Array], X: Any, Y: Any, mask: Op | None, *, device: bool) -> Any:

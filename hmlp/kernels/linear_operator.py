@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hmlp.gate.arrays import as_array
-from hmlp.kernels.approximate import budget, checked_rtol, finite_planes, proxied_matrix, sum_of
+from hmlp.kernels.approximate import checked_rtol, finite_planes, proxied_matrix, sum_of, with_tolerance
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
 from hmlp.pairs.measure import with_boxsize
@@ -88,10 +88,10 @@ class KernelOperator(LinearOperator):
     @cached_property
     def _approximation(self) -> Plan | None:
         """What stands for K, unless the exact matrix is as quick."""
-        if not (rtol := budget(self._rtol, self.dtype)):
+        if not self._rtol:
             return None
         given = self._X, self._Y, self._kernel, self._params
-        task = sum_of(describe(*given)[0]._replace(rtol=rtol), *given)
+        task = sum_of(with_tolerance(describe(*given)[0], self._rtol, self.dtype, False), *given)
         return task and proxied_matrix(task)
 
     # From SciPy 1.18 on, each of the next four may get a stack of operands, along leading axes.

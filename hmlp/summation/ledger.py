@@ -52,7 +52,13 @@ def _add_products(totals: np.ndarray, a: np.ndarray, b: np.ndarray, values: np.n
 
 @cached
 def _tolerances(
-    equal: np.ndarray, half: np.ndarray, opened: np.ndarray, a: np.ndarray, b: np.ndarray, floors: np.ndarray, masses: np.ndarray
+    equal: np.ndarray,
+    half: np.ndarray,
+    opened: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    floors: np.ndarray,
+    masses: np.ndarray,
 ) -> np.ndarray:
     least = np.empty(len(a))
     for pair in range(len(a)):

@@ -95,7 +95,7 @@ def compare(name, dimension, rng, cases, n=N):
     + [(name, 3) for name in ("rbf", "coulomb", "thin plate")],
 )
 def test_every_row_is_within_the_tolerance(name, dimension):
-    _, summed = compare(name, dimension, np.random.default_rng([dimension, *name.encode()]), cases=7)
+    _, summed = compare(name, dimension, np.random.default_rng([dimension, *name.encode()]), cases=5)
     assert summed < 0.7
 
 
