@@ -71,6 +71,7 @@ class _Record:
         self.failures = 0
 
 
+_ndarray = np.ndarray  # NumPy has a `__getattr__`, so Python is slow to find its names.
 _records: dict[Hashable, _Record] = {}
 forget = _records.clear
 
@@ -118,11 +119,11 @@ def _key(function: Any, args: Sequence[Any], options: Mapping[str, Any], inputs:
     key = [function, current(), len(args), *options]
     try:
         for x in (*args, *options.values()) if options else args:
-            if type(x) is np.ndarray:
+            if (cls := type(x)) is _ndarray:
                 key.append((x.dtype, x.shape, x.strides))
                 inputs.append(x)
             else:
-                key.append(x if type(x) is str else key_of(x, inputs))
+                key.append(x if cls is str else key_of(x, inputs))
     except Changeable:
         return None
     return tuple(key)

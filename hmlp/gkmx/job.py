@@ -52,7 +52,7 @@ def _take_scratch(size: int) -> tuple[np.ndarray, int]:
     """Memory and its address, which is a multiple of 64."""
     try:
         scratch = _spare_scratch.pop()
-        if scratch[0].size >= size:
+        if len(scratch[0]) >= size:
             return scratch
     except IndexError:
         pass
@@ -175,18 +175,20 @@ class Runner:
 class _Launch:
     """A job on a tape. It keeps the ops for their errors, and holds all else that its table points to."""
 
-    __slots__ = ("_held", "_nest", "_ops", "_runner", "_scratch_bytes", "_workers")
+    __slots__ = ("_held", "_ops", "_runner", "_scratch_bytes", "_work", "_workers")
 
     def __init__(self, runner: Runner, ops: Sequence[Op | None], held: object) -> None:
-        self._runner, self._ops, self._held, self._workers = runner, ops, held, runner.plan.workers
-        self._nest, self._scratch_bytes = runner.nest, self._workers * runner.plan.scratch.total
+        self._runner, self._ops, self._held, self._work = runner, ops, held, runner.nest.work
+        self._workers, self._scratch_bytes = runner.plan.workers, runner.plan.workers * runner.plan.scratch.total
 
     def run(self, words: array, arrays: object) -> None:
         memory, words[_SCRATCH_WORD] = scratch = _take_scratch(self._scratch_bytes)
-        owner = self, words, scratch, arrays
-        launch(self._nest, words.buffer_info()[0], self._workers, owner)
+        if self._workers == 1:
+            self._work(words.buffer_info()[0], None)
+        else:
+            launch(self._runner.nest, words.buffer_info()[0], self._workers, owner=(self, words, scratch, arrays))
         if words[_STOP_WORD]:
-            self._runner.run_slices(words, memory, self._ops, None, owner)
+            self._runner.run_slices(words, memory, self._ops, None, owner=(self, words, scratch, arrays))
         _keep_scratch(scratch)
 
 
