@@ -170,6 +170,7 @@ CALLS = {
     "log weights": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7, 2), log_weights=d(7), gamma=0.5),
     "means": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), gamma=d(7), normalize=True),
     "kernel_logsumexp": lambda d: hmlp.kernel_logsumexp(d(5, 3), d(7, 3), d(7) - 0.5, gamma=d()),
+    "KernelOperator": lambda d: hmlp.KernelOperator(d(7, 3), gamma=d(), shift=0.5).H @ d(7),
     "knn": lambda d: hmlp.knn(d(9, 3), d(10, 3), 3),
     "nearest": lambda d: hmlp.knn(d(33, 3, dtype="f4"), metric="cosine"),
     "radius_neighbors": lambda d: hmlp.radius_neighbors(d(9, 3, dtype="f4"), radius=d()),
@@ -297,16 +298,20 @@ def test_an_error_that_names_a_captured_float_names_the_present_one():
         agrees_with_a_first_call(call, data)
 
 
-@pytest.mark.parametrize("name", ["kernel_sum", "kernel_logsumexp", "captured_values", "weighted_vectors"])
-def test_a_new_gamma_is_not_traced_again(name):
-    data, attempt, traced = Data(), trace._attempt, []
+@pytest.mark.parametrize("name", ["kernel_matrix", "kernel_sum", "kernel_logsumexp"])
+def test_a_new_gamma_is_not_traced_again_even_without_a_replay(name, monkeypatch):
+    data = Data()
+    CALLS[name](data)
+    monkeypatch.setattr(trace, "_attempt", None)
+    CALLS[name](data)
+
+
+@pytest.mark.parametrize("name", ["captured_values", "weighted_vectors", "a_method"])
+def test_a_new_captured_float_is_not_traced_again(name, monkeypatch):
+    data = Data()
     repeat(lambda: CALLS[name](data))
-    trace._attempt = lambda *args, **options: traced.append(args) or attempt(*args, **options)
-    try:
-        repeat(lambda: CALLS[name](data))
-    finally:
-        trace._attempt = attempt
-    assert not traced
+    monkeypatch.delattr(trace, "_attempt")
+    repeat(lambda: CALLS[name](data))
 
 
 def test_a_gamma_that_starts_to_change_late_is_soon_replayed_too():

@@ -17,6 +17,7 @@ from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_sets
 from hmlp.pairs.results import rounded
+from hmlp.reuse import reusing
 from hmlp.summation.blocks import Plan
 
 
@@ -109,19 +110,35 @@ class KernelOperator(LinearOperator):
         return self._product(vector, axis=-2 if vector.shape == (self.shape[0], 1) else -1, adjoint=True)
 
     def _product(self, operand: Any, axis: int, adjoint: bool) -> np.ndarray:
-        """Multiplies all the vectors that lie along `axis` of the operand, in one sum."""
-        vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
-        columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
-        kernel, dtype = describe(self._X, self._Y, self._kernel, self._params, columns)
-        matrix, columns = self._approximation, columns.conj() if adjoint else columns
-        if matrix and (planes := finite_planes(columns)) is not None:
-            product = ((matrix.transposed if adjoint else matrix) @ planes).view(np.result_type(columns, np.float64))
-        else:
-            product = sums(kernel.transposed() if adjoint else kernel, columns)
-        if self._shift:
-            product = product + self._shift * columns.astype(product.dtype, copy=False)
-        product = rounded(product.conj() if adjoint else product, np.result_type(dtype, self._shift))
-        return np.moveaxis(product.reshape(len(product), *vectors.shape[1:]), 0, axis)
+        given = self._X, self._Y, self._kernel, self._params
+        return _multiplied(*given, self._shift, self._approximation, operand, axis, adjoint)
+
+
+@reusing
+def _multiplied(
+    X: np.ndarray,
+    Y: np.ndarray,
+    choice: Choice,
+    params: dict[str, Any],
+    shift: Any,
+    matrix: Plan | None,
+    operand: Any,
+    axis: int,
+    adjoint: bool,
+) -> np.ndarray:
+    """Multiplies all the vectors that lie along `axis` of the operand, in one sum."""
+    vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
+    columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
+    kernel, dtype = describe(X, Y, choice, params, columns)
+    columns = columns.conj() if adjoint else columns
+    if matrix and (planes := finite_planes(columns)) is not None:
+        product = ((matrix.transposed if adjoint else matrix) @ planes).view(np.result_type(columns, np.float64))
+    else:
+        product = sums(kernel.transposed() if adjoint else kernel, columns)
+    if shift:
+        product = product + shift * columns.astype(product.dtype, copy=False)
+    product = rounded(product.conj() if adjoint else product, np.result_type(dtype, shift))
+    return np.moveaxis(product.reshape(len(product), *vectors.shape[1:]), 0, axis)
 
 
 __test__ = {"KernelOperator": KernelOperator.__doc__}  # doctest passes over a class that names another module.

@@ -22,6 +22,7 @@ from hmlp.gate.host import refuse_gradient
 from hmlp.kernels.exponents import split_exponent
 from hmlp.kernels.terms import Kernel, Term
 from hmlp.kernels.weights import per_row
+from hmlp.ops.fingerprint import Parameter
 from hmlp.ops.recorder import Value
 from hmlp.pairs.embeddings import directions
 from hmlp.pairs.euclidean import safe_range
@@ -76,7 +77,8 @@ class Pairs(NamedTuple):
                 return profile and (lambda t, i, j: profile(t))
             if rate.ndim:
                 return profile and (lambda t, i, j: profile(rate[j] * t))
-            return profile and (lambda t, i, j: profile(rate * t))
+            number = Parameter(rate)
+            return profile and (lambda t, i, j: profile(number * t))
 
         measure = built_in_measure(metric, {}, self.X, self.Y, at_least=self.dtype, box=self.box)
         measured = measure.pairing(*measure.pair(self.X, self.Y), guarded=self.guarded, batch=self.batch)
@@ -260,12 +262,17 @@ def describe(
     def is_at_risk(pairs: Pairs) -> bool:
         """Whether gamma's square, or that of a distance which counts, comes close to leaving the dtype."""
         greatest = float(np.finfo(pairs.dtype).max) ** 0.4
-        if ((gamma > greatest) | ((gamma > 0) & (gamma < 1 / greatest))).any():
+        if _anywhere((gamma > greatest) | ((gamma > 0) & (gamma < 1 / greatest))):
             return True
-        return (rescaled or not gamma.all()) and pairs.may_overflow()
+        return (rescaled or _anywhere(gamma == 0)) and pairs.may_overflow()
 
     pairs = Pairs(X, Y, working_dtype(np.finfo(dtype).dtype, X.shape[1]), rescaled, batch, box=box)
     return definition(pairs.protected(is_at_risk), **params), dtype
+
+
+def _anywhere(holds: Any) -> bool:
+    """`holds.any()`, which is slow for a scalar."""
+    return bool(holds.any() if holds.ndim else holds)
 
 
 def _users(measured: Pairing, weights: list[Array], rescaled: bool) -> tuple[Kernel, np.dtype]:

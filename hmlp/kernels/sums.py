@@ -133,7 +133,8 @@ def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, flo
     else:
         term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
         peaks, totals = kernel.fold(term, partial(scaled_sum, are_alike=factor is None), (limits.min, np.float64(0)))
-    return totals, offset, np.where(peaks == limits.max, math.inf, peaks)
+    peaks[peaks == limits.max] = math.inf
+    return totals, offset, peaks
 
 
 def require_real(dtype: np.dtype) -> None:
@@ -172,8 +173,8 @@ def _recentred(log_weights: Array, dtype: np.dtype) -> tuple[Array, float]:
     Infinity becomes the largest number, so that it can be subtracted from itself.
     """
     finite = log_weights[np.isfinite(log_weights)]
-    offset = min(max(0.0, float(finite.min())), float(finite.max())) if finite.size else 0.0
-    return np.minimum(log_weights.astype(dtype) - offset, np.finfo(dtype).max), offset
+    offset = min(max(0.0, float(finite[finite.argmin()])), float(finite[finite.argmax()])) if finite.size else 0.0
+    return np.minimum(log_weights.astype(dtype, copy=False) - offset, np.finfo(dtype).max), offset
 
 
 def _balanced(weights: Array, log_weights: Array, dtype: np.dtype) -> tuple[Array, Array]:

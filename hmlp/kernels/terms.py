@@ -113,7 +113,7 @@ class Kernel(NamedTuple):
             return never if factor(t, i, j) == 0 else log_weight
 
         kernel = self._replace(exponent=weighted, decays=False)
-        if np.isfinite(log_weights).all():
+        if np.count_nonzero(np.isfinite(log_weights)) == len(log_weights):
             return kernel
         kernel = kernel._without(lambda i, j: log_weights[j] == never)
         return kernel if self.is_left_out is None else kernel._without(self.is_left_out)

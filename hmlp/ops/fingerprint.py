@@ -46,8 +46,17 @@ class Changeable(Exception):
     """The value may behave differently next time without looking different."""
 
 
-def fingerprint(value: Any, arrays: list[np.ndarray] | None = None, depth: int = 0) -> Any:
-    """With `arrays`, an array counts by its dtype and shape alone, and is added to that list."""
+class Parameter:
+    """A NumPy scalar that an op of the package captures, and only computes with. One trace serves all its values."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: np.generic) -> None:
+        self.number = number
+
+
+def fingerprint(value: Any, arrays: list[Any] | None = None, depth: int = 0) -> Any:
+    """With `arrays`, an array or a `Parameter` counts by its dtype and shape alone, and is added to that list."""
     if id(value) in FIXED:
         return id(value)
     cls = type(value)
@@ -55,6 +64,9 @@ def fingerprint(value: Any, arrays: list[np.ndarray] | None = None, depth: int =
         return _function(value, arrays, depth + 1)
     if cls is float:
         return value.hex()  # Tells 0.0 from -0.0.
+    if cls is Parameter and arrays is not None:
+        arrays.append(value)
+        return cls, value.number.dtype
     if cls is np.ndarray and value.ndim and arrays is not None:
         arrays.append(value)
         return value.dtype, value.shape, [array is value for array in arrays].index(True)
@@ -63,6 +75,8 @@ def fingerprint(value: Any, arrays: list[np.ndarray] | None = None, depth: int =
     if cls in kinds.OF_CLASS:
         return cls, np.asarray(value).tobytes()
     if depth < _DEEPEST:
+        if cls is Parameter:
+            return cls, fingerprint(value.number)
         if cls is tuple and len(value) <= MAX_TUPLE:
             return cls, *[fingerprint(member, arrays, depth + 1) for member in value]
         if cls is functools.partial:
@@ -82,7 +96,7 @@ def captured_by_pure(function: FunctionType) -> code.Captured:
     return code.captured(function)
 
 
-def _function(function: FunctionType, arrays: list[np.ndarray] | None, depth: int) -> Any:
+def _function(function: FunctionType, arrays: list[Any] | None, depth: int) -> Any:
     found = captured_by_pure(function)
     return function.__code__, *found, *[fingerprint(part, arrays, depth) for part in found.values()]
 
@@ -92,7 +106,7 @@ def _box(key: Hashable) -> list[Any]:
     return []
 
 
-def _box_for(tag: Hashable, values: tuple[Any, ...], arrays: list[np.ndarray] | None) -> list[Any] | None:
+def _box_for(tag: Hashable, values: tuple[Any, ...], arrays: list[Any] | None) -> list[Any] | None:
     if arrays:
         arrays.clear()
     try:
@@ -103,9 +117,7 @@ def _box_for(tag: Hashable, values: tuple[Any, ...], arrays: list[np.ndarray] | 
         return None
 
 
-def remembered(
-    tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T], arrays: list[np.ndarray] | None = None
-) -> T:
+def remembered(tag: Hashable, values: tuple[Any, ...], compute: Callable[[], T], arrays: list[Any] | None = None) -> T:
     """`compute()`, which depends on the tag and the values alone, reused where the values allow."""
     box = _box_for(tag, values, arrays)
     if not box:

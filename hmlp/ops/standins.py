@@ -14,6 +14,7 @@ import numpy as np
 from hmlp.gate.host import by_position, is_array, on_host
 from hmlp.ops import captured, code, kinds, weak
 from hmlp.ops.builder import FALSE, TRUE
+from hmlp.ops.fingerprint import Parameter
 from hmlp.ops.kinds import RANGE, WEAK
 from hmlp.ops.limits import MAX_TYPE_FORKS
 from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
@@ -318,6 +319,10 @@ class Tracing(Mirror):
     def _counterpart(self, value: Any) -> Any:
         if isinstance(value, captured.Whole):
             return value
+        if type(value) is Parameter:
+            r, dtype = self._recorder, value.number.dtype
+            r.values.append(value)
+            return r.symbol(r.emit("param", dtype, (), len(r.values) - 1), dtype.name)
         return self._recorder.shown(value) if isinstance(value, np.dtype) else super()._counterpart(value)
 
     def _type(self, value: Any) -> Any:

@@ -19,7 +19,7 @@ from hmlp.ops import code, kinds, standins
 from hmlp.ops.builder import FALSE, TRUE
 from hmlp.ops.captured import Whole
 from hmlp.ops.errors import Untraceable, misuse, where
-from hmlp.ops.fingerprint import remembered
+from hmlp.ops.fingerprint import Parameter, remembered
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import COMPUTED, Form, Type
 from hmlp.ops.limits import MAX_INDEX, MAX_TUPLE
@@ -91,7 +91,7 @@ def members_of(value: Any, what: str) -> list[Any]:
 def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None) -> Traced | str:
     """The op's graph, or else the reason why it has none."""
 
-    arrays: list[np.ndarray] = []
+    arrays: list[Any] = []
 
     def sealed() -> Traced | None:
         try:
@@ -111,9 +111,11 @@ def trace(op: Any, name: str, arguments: Arguments, target: Target | None = None
         return None if any(isinstance(value, np.ndarray) for value in values) else _with_values(traced, values)
 
     found = remembered((name, arguments, target), (op,), template, arrays)
-    if isinstance(found, Traced) and arrays:
-        return _with_values(found, [arrays[x] if type(x) is int else x for x in found.op.values])
-    return found or _attempt(op, name, arguments, target)
+    found = found or _attempt(op, name, arguments, target)
+    if isinstance(found, str) or not found.op.values:
+        return found
+    values = [arrays[x] if type(x) is int else x for x in found.op.values]
+    return _with_values(found, [x.number if type(x) is Parameter else x for x in values])
 
 
 def _attempt(
