@@ -28,10 +28,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Replay = Callable[..., Any]
 
-FIRST_RECORDING = 3  # A recording takes as long as several calls. Each further one waits twice as long as the last.
+FIRST_RECORDING = 3  # A recording takes as long as some ten calls. Each further one waits twice as long as the last.
 LONGEST_CALL = 0.01  # Seconds. A longer call would gain little, and a replay shows no progress bar.
 MAX_KEYS = 512
-_PAYING_HITS = 64  # So many replays have paid for a recording, and the next one need not wait longer.
+_PAYING_HITS = 32  # So many replays have paid for their recording.
 _MAX_REPLAYS = 4  # Of one key, for data that takes different branches.
 _MAX_FAILURES = 8  # In a row. The replays are then dropped, since each may do much of the work before it fails.
 
@@ -41,10 +41,10 @@ class _Record:
 
     __slots__ = ("failures", "floats", "hits", "misses", "next_recording", "replays", "varying")
 
-    def __init__(self) -> None:
+    def __init__(self, first_recording: int) -> None:
         self.replays: tuple[Replay, ...] = ()
         self.hits = self.misses = self.failures = 0
-        self.next_recording = FIRST_RECORDING
+        self.next_recording = first_recording
         self.floats: dict[int, str] = {}  # Their first values, by place among the inputs.
         self.varying: set[int] = set()
 
@@ -71,16 +71,36 @@ class _Record:
         self.failures = 0
 
 
+class _Records(dict[Hashable, _Record]):
+    """By key."""
+
+    patience = FIRST_RECORDING  # For a new key.
+
+    def add(self, key: Hashable) -> _Record:
+        """If the keys are so many that replays are dropped before they pay, later ones are recorded less soon."""
+        if len(self) >= MAX_KEYS:
+            recorded = [record.hits for record in list(self.values()) if record.replays]
+            if sum(recorded) < len(recorded) * _PAYING_HITS:
+                self.patience = min(2 * self.patience, _PAYING_HITS)
+            self.clear()
+        record = self[key] = _Record(self.patience)
+        return record
+
+    def forget(self) -> None:
+        self.clear()
+        self.patience = FIRST_RECORDING
+
+
 _ndarray = np.ndarray  # NumPy has a `__getattr__`, so Python is slow to find its names.
-_records: dict[Hashable, _Record] = {}
-forget = _records.clear
+_records = _Records()
+forget = _records.forget
 
 
 class Owner:
     """An object that never changes what its methods give. Their replays may hold its arrays, and so go when it goes."""
 
     def __init__(self) -> None:
-        self.records: dict[Hashable, _Record] = {}
+        self.records = _Records()
 
 
 def reusing(function: Callable[P, T], *, is_owned: bool = False) -> Callable[P, T]:
@@ -96,10 +116,7 @@ def reusing(function: Callable[P, T], *, is_owned: bool = False) -> Callable[P, 
         if current_watch() or (key := _key(function, args[1:] if is_owned else args, options, inputs)) is None:
             return function(*args, **options)
         records = args[0].records if is_owned else _records
-        if (record := records.get(key)) is None:
-            if len(records) >= MAX_KEYS:
-                records.clear()
-            record = records[key] = _Record()
+        record = records.get(key) or records.add(key)
         replays = record.replays
         for replay in replays:
             if (result := replay(*inputs)) is not MISS:

@@ -49,3 +49,12 @@ def as_if_large():
             yield
 
     return patched
+
+
+@pytest.fixture
+def recording_any_call():
+    """No call is too long to record, not even one that compiles."""
+    reuse.forget()
+    usual, reuse.LONGEST_CALL = reuse.LONGEST_CALL, float("inf")
+    yield
+    reuse.LONGEST_CALL = usual

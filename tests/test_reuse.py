@@ -15,18 +15,12 @@ import pytest
 import hmlp
 from hmlp import blas, reuse
 from hmlp.ops import trace
+from hmlp.tape import is_recording
 from tests.support.replays import agrees_with_a_first_call, as_a_first_call, outcome, replays_so_far
 
 ODD_NUMBERS = [np.nan, np.inf, -np.inf, 0.0, -0.0, -1.0, 1e300, 1e-300, 5e-324, 1e160, 1e-160, 1e30, 800.0, 0.25]
 
-
-@pytest.fixture(autouse=True)
-def afresh():
-    """No call is too long to record, not even one that compiles."""
-    reuse.forget()
-    usual, reuse.LONGEST_CALL = reuse.LONGEST_CALL, math.inf
-    yield
-    reuse.LONGEST_CALL = usual
+pytestmark = pytest.mark.usefixtures("recording_any_call")
 
 
 class Data:
@@ -168,6 +162,7 @@ CALLS = {
     "kernel_sum": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), gamma=d()),
     "kernel_sum in float32": lambda d: hmlp.kernel_sum(d(5, 3, dtype="f4"), gamma=d(), exclude_self=True),
     "log weights": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7, 2), log_weights=d(7), gamma=0.5),
+    "blocks": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), blocks=[(slice(2), slice(1, 6)), (slice(5), slice(2))]),
     "means": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), gamma=d(7), normalize=True),
     "kernel_logsumexp": lambda d: hmlp.kernel_logsumexp(d(5, 3), d(7, 3), d(7) - 0.5, gamma=d()),
     "KernelOperator": lambda d: hmlp.KernelOperator(d(7, 3), gamma=d(), shift=0.5).H @ d(7),
@@ -406,11 +401,18 @@ def test_no_array_of_the_callers_is_kept_alive():
     assert not any(reference() is not None for reference in references)
 
 
-def test_the_records_are_bounded():
-    A = np.ones((1, 1))
-    for start in range(reuse.MAX_KEYS + 9):
-        assert hmlp.gkmm("N", "N", A, A, init_v=start) == start + 1
+def test_too_many_kinds_of_call_are_not_recorded_over_and_over():
+    recordings = []
+
+    @reuse.reusing
+    def scaled(x, kind):
+        recordings.append(is_recording())
+        return x * kind
+
+    for kind in np.random.default_rng(0).integers(reuse.MAX_KEYS + 99, size=20_000).tolist():
+        assert scaled(np.ones(1), kind) == kind
     assert len(reuse._records) <= reuse.MAX_KEYS
+    assert 0 < sum(recordings) < 500
 
 
 def test_threads_share_replays():

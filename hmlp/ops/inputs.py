@@ -62,6 +62,8 @@ def key_of(value: Any, inputs: list[Any], names: Names = (), depth: int = 0) -> 
         return value.dtype, value.shape, value.strides
     if cls is int:
         return cls, value
+    if cls is slice:
+        return cls, fingerprint((value.start, value.stop, value.step))
     if depth > _DEEPEST or len(inputs) > _MAX_INPUTS:
         raise Changeable
     if cls is FunctionType:

@@ -16,6 +16,7 @@ from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed
 from hmlp.programs.batches import Batch, is_batch, places, ranges_of, starts_of
 from hmlp.programs.parts import Part
+from hmlp.tape import full
 
 
 def refuse_batch(X: Any, Y: Any) -> None:
@@ -49,7 +50,7 @@ class Listed(Batch):
     def added(self, sums: np.ndarray) -> np.ndarray:
         """For each point of X, the total of its rows of `sums`. Floats are added in double precision."""
         dtype = np.promote_types(sums.dtype, np.float64) if sums.dtype.kind in "fc" else sums.dtype
-        totals, targets = np.zeros((self.counts["i"], *sums.shape[1:]), dtype), self.labels["i"]
+        totals, targets = full((self.counts["i"], *sums.shape[1:]), 0, dtype), self.labels["i"]
         if sums.ndim == 2 and (width := sums.shape[1]) != 1:  # `np.add.at` is quick only on flat arrays.
             targets = (targets[:, None] * width + np.arange(width)).ravel()
         with np.errstate(all="ignore"):

@@ -84,6 +84,8 @@ class _Numeric(Tracked):
         if not any(map(np.ndim, map(value_of, args))) and (ufunc is np.power or "c" in map(_kind, args)):
             # It may be an operator of a NumPy scalar, which rounds these in its own way.
             self._tape.refuse("it takes a power of scalars, or computes with complex ones")
+        if method == "at" and not (type(args[0]) is TrackedArray and args[0]._value.flags.writeable):
+            self._tape.refuse("ufunc.at would write to an array that is not tracked, even if that is read-only")
         return self._tape.call(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
