@@ -21,7 +21,7 @@ from hmlp.ops.mirror import CHANGES_STATE, Mirror, original
 from hmlp.ops.recorder import Recorder, Value, kind_of, operand, recorder_of
 from hmlp.ops.symbol import choose
 from hmlp.ops.vector_functions import builtin_reduction, undispatched
-from hmlp.tape import TrackedArray, as_step
+from hmlp.tape import TrackedArray, as_step, class_of
 
 # The ufunc that matches each of math's functions.
 MATH: dict[Any, str] = (
@@ -50,7 +50,7 @@ def ufunc_named(name: str) -> np.ufunc:
 def _call(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
     """The ufunc, with float16 computed in float32."""
     result = ufunc(*args, **options)
-    return ufunc(*args, dtype=np.float32) if type(result) is np.float16 and not options else result
+    return ufunc(*args, dtype=np.float32) if class_of(result) is np.float16 and not options else result
 
 
 def _as_ufunc(function: Any, name: str) -> Callable[..., Any]:
@@ -225,6 +225,11 @@ def _reduction(function: Any, ufunc: np.ufunc) -> Callable[..., Any]:
     return standin
 
 
+def _sum(values: Any, *args: Any, **options: Any) -> Any:
+    """From Python 3.12 on, `sum` compensates for rounding, but only among real floats and not their stand-ins."""
+    return sum([float(x) if class_of(x) is float else x for x in values], *args, **options)
+
+
 def _pow(x: Any, y: Any, modulus: Any = None) -> Any:
     if modulus is not None and (r := recorder_of(x, y, modulus)):
         r.refuse("pow with a modulus has no vector form")
@@ -243,7 +248,8 @@ _STANDINS: dict[int, Any] = {
         (math.isclose, _isclose),
         (cmath.phase, _as_complex_ufunc(cmath.phase, np.angle)),
         *[(function, builtin_reduction(function, _extreme(function))) for function in (min, max)],
-        *[(function, builtin_reduction(function, function)) for function in (sum, any, all)],
+        *[(function, builtin_reduction(function, function)) for function in (any, all)],
+        (sum, builtin_reduction(sum, _sum)),
         (np.min, _reduction(np.min, np.minimum)),
         (np.max, _reduction(np.max, np.maximum)),
         (pow, _pow),
