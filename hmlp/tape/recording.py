@@ -73,6 +73,13 @@ def _has_data(x: Any) -> bool:
     return issubclass(type(x), Tracked | np.ndarray | list | dict) or any(map(_has_data, _members(x)))
 
 
+def _is_made_anew(x: Any) -> bool:
+    """Whether a replay would make each part of `x` that its caller could change."""
+    if type(x) in (tuple, list):
+        return all(map(_is_made_anew, x))
+    return issubclass(type(x), Tracked | np.number | np.bool_ | int | float | None)
+
+
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.tobytes())
 
@@ -159,7 +166,7 @@ class Tape:
         if function not in _READERS and any(map(self._is_output, tracked)):
             self.script.begin_writing()
         self.script.add(line)
-        if result is None and function is not getattr:
+        if function is operator.setitem or getattr(function, "__annotations__", {}).get("return") == "None":
             return None
         if function in _VIEWS:  # It has made a copy, whose shape may follow from a tracked index.
             is_regular = len(tracked) == 1 and tracked[0]._value is args[0] and type(tracked[0]) is TrackedArray
@@ -213,11 +220,11 @@ class Tape:
     def finish(self, result: Any) -> tuple[Callable[..., Any], Any]:
         """The replay, and the values of the call's result."""
         self._checked(tracked_in(result))
-        constants = len(self._constants)
-        source = self._source(result)
-        if len(self._constants) > constants or any(_checksum(array) != known for array, known in self._constants):
-            self.refuse("an array that is not tracked is a result, or has changed")
-        return self.script.function(source), self._unwrapped(result)
+        if not _is_made_anew(result):
+            self.refuse("every replay would give the same object")
+        if any(_checksum(array) != known for array, known in self._constants):
+            self.refuse("an array that is not tracked has changed since a step read it")
+        return self.script.function(self._source(result)), self._unwrapped(result)
 
     def _checked(self, tracked: list[Tracked]) -> list[Tracked]:
         if self.script.is_finished or self.is_in_step or any(x._tape is not self for x in tracked):

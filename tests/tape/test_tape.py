@@ -25,6 +25,10 @@ def by_a_step(x, t):
     return -x * peak if is_negative else x + t
 
 
+def by_a_step_that_may_give_none(x, t):
+    return x if step(lambda y: y[0] or None)(x) is None else -x
+
+
 def into_a_new_array(x, t):
     total = full(len(x), t, x.dtype)
     total[::2] += x[1::2]
@@ -75,6 +79,7 @@ def on_another_thread(x, t):
 
 REPLAYED = [
     by_a_step,
+    by_a_step_that_may_give_none,
     into_a_new_array,
     silently,
     lambda x, t: x * t if x.sum() > t else x - t,
@@ -91,6 +96,7 @@ REFUSED = [
     hidden_from_a_step,
     on_another_thread,
     lambda x, t: np.zeros(3),
+    lambda x, t: bytearray(3),
     lambda x, t: x * np.asarray(x).sum(),
     lambda x, t: x * np.frombuffer(x.data)[0],
     lambda x, t: x * sum(x.flat),
