@@ -70,15 +70,15 @@ class Pairs(NamedTuple):
         rate = None if scale is None else scale.astype(self.dtype)
 
         def term(profile: Profile) -> Term | None:
-            if offset is not None:
-                shift = offset.astype(self.dtype)
-                return profile and (lambda t, i, j: profile(rate * t + shift))
             if rate is None:
                 return profile and (lambda t, i, j: profile(t))
             if rate.ndim:
                 return profile and (lambda t, i, j: profile(rate[j] * t))
             number = Parameter(rate)
-            return profile and (lambda t, i, j: profile(number * t))
+            if offset is None:
+                return profile and (lambda t, i, j: profile(number * t))
+            shift = Parameter(offset.astype(self.dtype))
+            return profile and (lambda t, i, j: profile(number * t + shift))
 
         measure = built_in_measure(metric, {}, self.X, self.Y, at_least=self.dtype, box=self.box)
         measured = measure.pairing(*measure.pair(self.X, self.Y), guarded=self.guarded, batch=self.batch)
