@@ -72,6 +72,7 @@ class Pairs:
     mask: Op | None = None  # Of i, j and batch.
     blocks: tuple[Runs, Runs] | None = None
     points: tuple[Points, Points] | None = None
+    only_if: Variable | None = None  # One bool. If it is false, there are no pairs.
 
     @property
     def rows(self) -> int:
@@ -79,7 +80,7 @@ class Pairs:
 
     @property
     def reads(self) -> set[Variable]:
-        return variables_of(self.mask) | {side.flat for side in self.points or ()}
+        return variables_of(self.mask) | {side.flat for side in self.points or ()} | set(filter(None, [self.only_if]))
 
     def place(self, d: Draft) -> Place:
         if len(self.m) != 1:
@@ -90,7 +91,7 @@ class Pairs:
     def swapped(self) -> Pairs:
         """With the columns as rows. `swapped_sides` gives the symbols for it."""
         blocks, points = self.blocks and self.blocks[::-1], self.points and self.points[::-1]
-        return Pairs(self.n, self.m, self.mask and renamed(self.mask, _OTHER_SIDE), blocks, points)
+        return Pairs(self.n, self.m, self.mask and renamed(self.mask, _OTHER_SIDE), blocks, points, self.only_if)
 
     def at_row(self, d: Draft, row: Any) -> tuple[Any, Any]:
         """The i and the batch of a row."""

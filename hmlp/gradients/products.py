@@ -13,9 +13,9 @@ from hmlp.gradients import folds, reductions
 from hmlp.gradients.calls import Call, Derivative, Layout, Library
 from hmlp.gradients.domains import Place
 from hmlp.gradients.drafts import Arrays, Draft, Variable, bound, drafting
+from hmlp.gradients.log_products import of_log_product
 from hmlp.gradients.stages import Helper, Loss, Score
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra
-from hmlp.ops.derivatives.rules import share
 from hmlp.ops.graph import Algebra, Op
 from hmlp.ops.kinds import INT64
 from hmlp.ops.rewrite import mirrored, reindexed, transposed
@@ -198,11 +198,13 @@ def _named(call: Call, product: _Product, semiring: str, return_arg: bool) -> An
         return a.astype(outputs[0].computed), b.astype(outputs[0].computed)
 
     def of_all_terms(cotangent: Variable, d: Draft, place: Place) -> Any:
-        (a, b), at = elements(d, place, *d.indices([layout.x.width])), layout.in_matrix(d, place)
-        return d.load(cotangent, *at) * d.total(a * b if semiring != "log" else share(a + b, d.load(outputs[0], *at)))
+        a, b = elements(d, place, *d.indices([layout.x.width]))
+        return d.load(cotangent, *layout.in_matrix(d, place)) * d.total(a * b)
 
     def differentiate(cotangents: Sequence[Any], _: Any) -> Derivative:
         pairs = layout.pairs(are_points=False)
+        if semiring == "log":
+            return of_log_product(layout, cotangents[0], outputs[0])
         if not named.SEMIRINGS[semiring].selects:
             return reductions.loss_of(pairs, lambda d, place: of_all_terms(cotangents[0], d, place))
         if not layout.x.width or 0 in layout.matrix_shape:

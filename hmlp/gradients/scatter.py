@@ -50,7 +50,7 @@ def add_terms(d: Draft, domain: Domain, terms: Sequence[Term], arrays: Arrays) -
     totals = _Totals(d, arrays)
     with np.errstate(all="ignore"):
         if isinstance(domain, Pairs):
-            _over_pairs(d, domain, terms, totals)
+            _over_pairs(d, domain, terms if not domain.only_if or arrays[domain.only_if] else [], totals)
         else:
             _over_points(d, domain, [each for term in terms for each in _with_indices(d, term, 1)], totals)
         totals.close({term.target for term in terms})

@@ -136,6 +136,13 @@ def test_impossible_states_in_the_log_semiring():
     assert A.grad.tolist() == [[1, 0], [0, 0], [0, 0]]
 
 
+def test_a_log_product_whose_elements_lie_far_apart():
+    ours, dense = lambda A, B: ht.matmul(A, B, "log"), lambda A, B: (A[..., None] + B).logsumexp(-2)
+    for spread in (10, 3000):
+        A, B = ((x.detach() * spread).requires_grad_() for x in tensors((2, 4, 6), (6, 5)))
+        assert_same_gradients(ours, dense, A, B)
+
+
 def squares(X, Y):
     return ((X[:, None] - Y) ** 2).sum(-1)
 
