@@ -158,7 +158,7 @@ CALLS = {
     "cdist with weights": lambda d: hmlp.cdist(d(9, 3), d(10, 3), w=d(3)),
     "seuclidean": lambda d: hmlp.cdist(d(9, 3), d(10, 3), "seuclidean"),
     "pdist": lambda d: hmlp.pdist(d(9, 3), hmlp.Metric(min)),
-    "kernel_matrix": lambda d: hmlp.kernel_matrix(d(5, 3), d(7, 3), "poly", gamma=d(), coef0=0.5),
+    "kernel_matrix": lambda d: hmlp.kernel_matrix(d(5, 3), d(7, 3), "poly", gamma=d(), coef0=d()),
     "kernel_sum": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7), gamma=d()),
     "kernel_sum in float32": lambda d: hmlp.kernel_sum(d(5, 3, dtype="f4"), gamma=d(), exclude_self=True),
     "log weights": lambda d: hmlp.kernel_sum(d(5, 3), d(7, 3), d(7, 2), log_weights=d(7), gamma=0.5),
