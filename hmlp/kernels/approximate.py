@@ -30,7 +30,7 @@ from hmlp.summation.tree import root_box
 
 _LEAST_RTOL = 1e-12  # For proxies. Below it, their own rounding would spend the budget.
 _QUICK_ROW = 4000  # Nanoseconds. Proxies are no quicker than a descent that takes less for each point.
-_PATIENCE = 0.1  # The most that planning may waste, over the time of the exact sum.
+_PATIENCE = 0.03  # The most that planning may waste, over the time of the exact sum.
 _WORTHWHILE = 0.65  # The most that a plan may cost, over the best other way.
 _FAINT = 1e-100  # A scaled sum that is smaller may have lost terms to underflow.
 _UNDERFLOW = -650.0  # The exp of this is still far from it.
@@ -224,7 +224,8 @@ def _prepared(
     if rival < _QUICK_ROW * (len(X) + len(Y)) / 2 or again > _WORTHWHILE:
         return None
     posed = Task(expression, X, Y, None if weights is None else abs(weights), task.rtol, atol, task.excludes_self)
-    patience = min(_PATIENCE * scale * found.exact_time, rival / 2)
+    exact = scale * found.exact_time  # If dropping will beat it anyway, some of that gain may be staked too.
+    patience = _PATIENCE * exact + min(rival, exact - rival) / 3
     with counted_as(0):  # A matrix serves many products, so it deserves more planning.
         plan = planned(posed, (_WORTHWHILE - again) * rival, rival / 2 if weights is None else patience)
     if plan is not None and _is_explaining.get():

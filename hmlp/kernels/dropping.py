@@ -22,9 +22,10 @@ from hmlp.run import run
 from hmlp.summation.expression import value_time
 
 # Times are nominal nanoseconds on one core.
-LEAST_TIME = 1e8  # Of an exact sum. Deciding how to approximate one takes some ten milliseconds.
+LEAST_TIME = 2.5e8  # Of an exact sum. Deciding how to approximate one takes some ten milliseconds.
 LEAST_POINTS = 1500  # On each side. Fewer do not pay for a tree over the other side's.
 
+_TRIAL_TIME = 1.5e7  # To write the tests of both descents, and to try them.
 _ROW_TIME = 500  # Of a descent, for each point: its place in the tree, and its tests.
 _OVERREACH = 1.3  # A descent takes whole leaves, so it meets more pairs than matter.
 _TESTING = 1.7  # Its tests cost this much more if they evaluate the kernel, as those of small terms do.
@@ -42,7 +43,8 @@ class Survey(NamedTuple):
 
     @property
     def favours_dropping(self) -> bool:
-        return self.dropping_time < _WORTHWHILE * self.exact_time
+        """The tree may rule out less than the sample does, so there must be much to gain."""
+        return self.dropping_time < _WORTHWHILE * min(self.exact_time, self.dense_time / 2)
 
 
 def is_large(kernel: Kernel) -> bool:
@@ -74,7 +76,7 @@ def survey(kernel: Kernel, term: Term, weights: np.ndarray | None, rtol: float) 
     dense = m * n * (steps + value_time(whole.algebra.finish.graph)) * kernel.real.itemsize / 8
     descent = _ROW_TIME * (m + n) / 2
     exact = min(dense, descent + _OVERREACH * np.mean(sizes != 0) * dense)
-    return Survey(dense, exact, 4 * descent + _TESTING * _OVERREACH * kept * dense, peaks)
+    return Survey(dense, exact, _TRIAL_TIME + 4 * descent + _TESTING * _OVERREACH * kept * dense, peaks)
 
 
 def thinned(kernel: Kernel, term: Term, weights: np.ndarray | None) -> Term:

@@ -29,7 +29,7 @@ from hmlp.summation.tree import Tree, root_box
 LARGEST = 1e140  # Of coordinates, values and weights, so that no product or sum of them overflows.
 
 # Nanoseconds.
-_ROUND_TIME = 1_000_000
+_ROUND_TIME = 300_000  # For each dimension.
 _POINT_TIME = 20  # To move a point into a child.
 _PAIR_TIME = 400  # To decide on a pair of cells, and to list it.
 _WORTH_A_PAIR = 1000  # The least direct work for each pair that a split makes.
@@ -94,7 +94,7 @@ class _Descent:
     def decide(self) -> Interactions:
         """Gives the pairs that are finished and not dropped, and leaves the others open."""
         (targets, sources), a, b = self.trees, self.a, self.b
-        self.patience -= _ROUND_TIME + _PAIR_TIME * len(a)
+        self.patience -= _ROUND_TIME * targets.dimension + _PAIR_TIME * len(a)
         if self.is_mirrored:
             self.twins = np.empty(len(a), np.int64)
             self.twins[np.lexsort((b, a))] = np.lexsort((a, b))
