@@ -235,6 +235,13 @@ class Layout:
         """Of a result with a value for each pair."""
         return (self.batch.pairs(),) if self.batch.is_ragged else (self.batch.rows, self.batch.y.size)
 
+    def out(self, arrays: Arrays, output: Variable, dtype: np.dtype) -> np.ndarray | None:
+        """The `out` of a top-level function that gives that dtype, if the library has a buffer for it to fill."""
+        buffer = arrays.get(output)
+        if buffer is None or buffer.dtype != dtype or self.batch.is_ragged:
+            return None
+        return buffer.reshape(*self.batch.shape, self.batch.x.size, self.batch.y.size)
+
     def in_matrix(self, d: Draft, place: Place) -> tuple[Any, ...]:
         if not self.batch.is_ragged:
             return place.row, place.j

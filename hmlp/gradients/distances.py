@@ -40,7 +40,9 @@ def cdist(
 
     def compute(arrays: Arrays) -> list[np.ndarray]:
         choice, keywords = distance.arguments(arrays)
-        return layout.flat_results(matrices.cdist(*layout.points(arrays), choice, **keywords), distance.is_tuple)
+        out = None if distance.is_tuple else layout.out(arrays, outputs[0], distance.dtypes[0])
+        result = matrices.cdist(*layout.points(arrays), choice, out=out, **keywords)
+        return layout.flat_results(result, distance.is_tuple)
 
     def differentiate(cotangents: Sequence[Any], wanted: set[Variable]) -> Derivative:
         return distance.derivative(wanted, lambda f: reductions.of_matrix(layout, layout.pairs(), f, cotangents))
@@ -124,7 +126,8 @@ def _lacking_estimate(metric: Any, params: Mapping[str, Any]) -> str | None:
 
 def _is_each_on_its_own(X: Any, Y: Any, metric: Any, params: Mapping[str, Any]) -> bool:
     """An estimate belongs to one member of a batch."""
-    return is_empty_list(X, Y) or (is_batch(X, Y) and _lacking_estimate(metric, params) is not None)
+    has_members = all(0 not in getattr(points, "shape", ())[:-2] for points in (X, Y))
+    return is_empty_list(X, Y) or (is_batch(X, Y) and has_members and _lacking_estimate(metric, params) is not None)
 
 
 def _by_members(library: Library, X: Any, Y: Any, function: Callable[[Any, Any, int], Any]) -> Any:
@@ -162,7 +165,7 @@ class _Distance:
         empty = matrices.cdist(layout.x.none(), layout.y.none(), choice, **keywords)
         self.is_tuple = isinstance(empty, tuple)
         self.dtypes = [x.dtype for x in (empty if self.is_tuple else [empty])]
-        if name := _lacking_estimate(metric, params):
+        if layout.batch.count and (name := _lacking_estimate(metric, params)):
             sides = [layout.x, layout.y] if estimates_from_x and Y is not None else [layout.y]
             estimate = _estimate(call, name, [call.inputs[side.flat] for side in sides])
             self._params = self._params | {name: call.variable(estimate)}
@@ -172,6 +175,8 @@ class _Distance:
     ) -> Derivative:
         """Unless it `is_guarded`, which is slower, a norm's squares must stay in range."""
         measured, checks = self._measured, []
+        if not self.layout.batch.count:
+            return Derivative()
         if not measured.is_named:
             function = measured.users_function()
         elif (name := built_in.METRICS.find(measured.choice).__name__) in METRICS:

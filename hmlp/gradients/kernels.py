@@ -38,8 +38,9 @@ def kernel_matrix(
         function = lambda d, place: [K.value(d, place, result.dtype)]
         return reductions.of_matrix(layout, layout.pairs(), function, cotangents)
 
-    compute = lambda arrays: [K.computed(plain.kernel_matrix, arrays)]
-    return layout.by_pairs(*call.results([call.output(layout.matrix_shape, result.dtype)], compute, differentiate))
+    matrix = call.output(layout.matrix_shape, result.dtype)
+    compute = lambda arrays: [K.computed(plain.kernel_matrix, arrays, out=layout.out(arrays, matrix, result.dtype))]
+    return layout.by_pairs(*call.results([matrix], compute, differentiate))
 
 
 def kernel_sum(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -30,10 +31,13 @@ class Operation:
     reverse: Callable[[set[Variable], Gradients], list[Stage]]
     kept: tuple[int, ...] = ()  # The outputs that those stages may read.
     inert: frozenset[Variable] = frozenset()  # Inputs that only say how to compute, and have no derivative.
+    # Its name in a compiled graph. It is random, so that no graph from a disk cache can name it by accident.
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def run(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """New C-ordered arrays."""
-        results = self.compute(dict(zip(self.inputs, values, strict=True)))
+    def run(self, values: Sequence[np.ndarray], buffers: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+        """C-ordered arrays. They are new, but `compute` may use `buffers`, which it finds under the outputs."""
+        arrays = dict(zip(self.inputs, values, strict=True)) | dict(zip(self.outputs, buffers, strict=False))
+        results = self.compute(arrays)
         with np.errstate(over="ignore"):
             return [
                 np.require(result, out.dtype, ["C", "W"]).reshape(out.shape)
@@ -108,4 +112,4 @@ def _of_stages(
 
     hints = frozenset(stage.hint for stage in kept if isinstance(stage, Shares) and stage.hint)
     run = reusing(of_values) if is_kept else of_values
-    return Operation(inputs, tuple(outputs), lambda arrays: run(*arrays.values()), reverse, inert=hints)
+    return Operation(inputs, tuple(outputs), lambda arrays: run(*[arrays[x] for x in inputs]), reverse, inert=hints)

@@ -138,7 +138,8 @@ def _general(call: Call, product: _Product, ops: dict[str, Any], mask: Any, stra
 
     def compute(arrays: Arrays) -> Sequence[np.ndarray]:
         recipe = Recipe(*with_shortcut(folds.with_ops(algebra, lambda op: bound(op, arrays))))
-        checked = check_product(opN, opT, *layout.points(arrays), None, reduces=reduces, device=False)
+        out = None if reduces or algebra.is_tuple else layout.out(arrays, outputs[0], algebra.dtypes[0])
+        checked = check_product(opN, opT, *layout.points(arrays), out, reduces=reduces, device=False)
         result = evaluate(
             checked, recipe._replace(mask=mask and bound(mask, arrays)), by_strassen if strassen else None
         )
@@ -187,7 +188,8 @@ def _named(call: Call, product: _Product, semiring: str, return_arg: bool) -> An
     outputs = [call.output(layout.matrix_shape, x.dtype) for x in (empty if return_arg else [empty])]
 
     def compute(arrays: Arrays) -> Sequence[np.ndarray]:
-        result = named.matmul(*product.operands(arrays), semiring, return_arg=return_arg)
+        out = None if return_arg else layout.out(arrays, outputs[0], empty.dtype)
+        result = named.matmul(*product.operands(arrays), semiring, out=out, return_arg=return_arg)
         return result if return_arg else [result]
 
     def elements(d: Draft, place: Place, p: Any) -> tuple[Any, Any]:

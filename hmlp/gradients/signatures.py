@@ -7,6 +7,8 @@ import pickle
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 _LONGEST = 1 << 16  # Bytes. A call with more to it takes far longer than its derivation.
 
 
@@ -21,6 +23,8 @@ class _Writer(pickle.Pickler):
     """Writes a closure as its code and its cells. Those are all hmlp's own: a user's function is a graph by now."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.nbytes > _LONGEST:  # Pickle would first copy it, broadcast or not.
+            raise OverflowError
         if type(value) is FunctionType and "<locals>" in value.__qualname__:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             return tuple, (), (value.__code__, value.__defaults__, cells)

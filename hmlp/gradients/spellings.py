@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from hmlp.ops.derivatives.rules import as_constant
+from hmlp.ops.vectors import elementwise
+
 Spellings = dict[str, Callable[..., Any]]
 
 _NUMPY = """
@@ -29,7 +32,46 @@ ACTIVATIONS: Spellings = {
     "silu": lambda x: x * scipy.special.expit(x),
     "tanh": np.tanh,
     "leaky_relu": lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x),
+    "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)),
+    **dict.fromkeys(("logsigmoid", "log_sigmoid"), lambda x: -np.logaddexp(-x, 0)),
 }
+
+
+def gelu(x: Any, approximate: bool = True) -> Any:
+    if not approximate:
+        return x * scipy.special.ndtr(x)
+    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+
+def detached(x: Any) -> Any:
+    """A symbol or a vector, with no derivative."""
+    r = x._recorder
+    of_element = lambda each: as_constant(each, each) if r.dtype(each._node).kind in "fc" else each
+    return of_element(x) if x.ndim == 0 else elementwise(r, of_element, [x])
+
+
+def _peak(x: Any, axis: Any) -> Any:
+    """What to take from a vector so that its exponentials stay in range."""
+    greatest = np.max(x, axis=axis)
+    return detached(np.where(np.isinf(greatest), 0, greatest))
+
+
+def _softmax(x: Any, axis: Any = -1) -> Any:
+    powers = np.exp(x - _peak(x, axis))
+    return powers / np.sum(powers)
+
+
+def _log_softmax(x: Any, axis: Any = -1) -> Any:
+    lowered = x - _peak(x, axis)
+    return lowered - np.log(np.sum(np.exp(lowered)))
+
+
+def _logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    peak = _peak(x, axis)
+    return peak + np.log(np.sum(np.exp(x - peak), keepdims=keepdims))
+
+
+SOFTMAX: Spellings = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}
 
 
 def by_identity(tables: Iterable[tuple[Any, Mapping[str, Any]]]) -> dict[int, Callable[..., Any]]:

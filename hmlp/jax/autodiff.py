@@ -18,8 +18,10 @@ from hmlp.gradients.operations import Operation
 
 
 def _fill(operation: Operation, context: Any, outs: Sequence[Any], *inputs: Any) -> None:
-    for out, result in zip(outs, operation.run(list(map(np.asarray, inputs))), strict=True):
-        np.asarray(out)[...] = result
+    buffers = list(map(np.asarray, outs))
+    for buffer, result in zip(buffers, operation.run(list(map(np.asarray, inputs)), buffers), strict=True):
+        if not np.may_share_memory(buffer, result):
+            buffer[...] = result
 
 
 def _run(operation: Operation, *inputs: jax.Array) -> list[jax.Array]:

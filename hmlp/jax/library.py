@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 
-from hmlp.gradients.spellings import ACTIVATIONS, NUMPY, SPECIAL, by_identity
+from hmlp.gradients.spellings import ACTIVATIONS, NUMPY, SOFTMAX, SPECIAL, by_identity, detached, gelu
 from hmlp.jax import autodiff
 
 _MORE_OF_NUMPY = "angle array asarray astype cbrt equal fabs float_power interp invert max min mod power rint std var"
@@ -20,9 +21,9 @@ _FUNCTIONS = by_identity(
         (jnp, NUMPY | {name: getattr(np, name) for name in _MORE_OF_NUMPY.split()}),
         (jnp, {"nan_to_num": np.nan_to_num, "float32": np.float32, "float64": np.float64}),
         (jnp.linalg, {"norm": np.linalg.norm, "vector_norm": np.linalg.vector_norm, "cross": np.cross}),
-        (jax.scipy.special, SPECIAL),
-        (jax.nn, ACTIVATIONS | {"softplus": lambda x: np.logaddexp(x, 0)}),
-        (jax.lax, {"rsqrt": lambda x: 1 / np.sqrt(x)}),
+        (jax.scipy.special, SPECIAL | SOFTMAX),
+        (jax.nn, ACTIVATIONS | SOFTMAX | {"softplus": lambda x: np.logaddexp(x, 0), "gelu": gelu}),
+        (jax.lax, {"rsqrt": lambda x: 1 / np.sqrt(x), "stop_gradient": detached}),
     ]
 )
 
@@ -37,6 +38,15 @@ class Jax:
 
     def is_function(self, value: Any) -> bool:
         return id(value) in _FUNCTIONS or str(getattr(value, "__module__", "")).partition(".")[0] == "jax"
+
+    def is_recording(self) -> bool:
+        return True
+
+    def layers(self, function: Any) -> Sequence[Any]:
+        return ()
+
+    def watching(self, r: Any) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def is_weak(self, tensor: Any) -> bool:
         return jax.typeof(tensor).weak_type

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from types import BuiltinFunctionType
 from typing import Any, Protocol
 
@@ -45,6 +46,15 @@ class Library(Protocol):
     def readable(self, tensor: Any, name: str) -> tuple[Any, np.dtype]:
         """The tensor in a dtype that NumPy has, and that dtype."""
 
+    def is_recording(self) -> bool:
+        """Whether what the library computes now has gradients."""
+
+    def layers(self, function: Any) -> Sequence[Any]:
+        """What a call of one of the library's modules runs in turn, where that may be a user's code. Else nothing."""
+
+    def watching(self, r: Recorder) -> AbstractContextManager[None]:
+        """While the op runs, it refuses what would change a gradient unseen."""
+
 
 @dataclass(frozen=True, eq=False)
 class WithTensors:
@@ -59,7 +69,10 @@ class WithTensors:
 
 def with_tensors(op: Any, library: Library) -> Any:
     """Ufuncs and builtins stay as they are: they capture nothing, and some are known by their identity."""
-    return op if op is None or isinstance(op, np.ufunc | BuiltinFunctionType) else WithTensors(op, library)
+    if op is None or isinstance(op, np.ufunc | BuiltinFunctionType):
+        return op
+    layers = library.layers(op)
+    return WithTensors(layers[0] if len(layers) == 1 else op, library)  # Only its `forward` shows a module's arity.
 
 
 def as_given(op: Any) -> Any:
@@ -92,7 +105,9 @@ class _Captured:
 
     def __getattr__(self, name: str) -> Any:
         tensors = self._recorder.tensors
-        if name.startswith("_") or name in ("item", "dtype") or not hasattr(self._tensor, name):
+        if name == "item" and self._tensor.ndim:
+            return tensors.computed(_call_method, (self, "reshape", ()), {}).item
+        if name.startswith("_") or name == "dtype" or not hasattr(self._tensor, name):
             return super().__getattr__(name)  # type: ignore[misc]
         if not callable(getattr(self._tensor, name)):
             return tensors.computed(getattr, (self, name), {})
@@ -162,7 +177,12 @@ def _key(x: Any) -> Any:
 class TensorTracing(Tracing):
     def __init__(self, r: Recorder, keeps_floats: bool, library: Library) -> None:
         super().__init__(r, False, keeps_floats)
-        r.tensors, self._library = self, library
+        r.tensors, self._library, self._watch = self, library, ExitStack()
+        self._watch.enter_context(library.watching(r))
+
+    def forget(self) -> None:
+        self._watch.close()
+        super().forget()
 
     def is_tensor(self, value: Any) -> bool:
         return not isinstance(value, Value | Whole) and self._library.is_tensor(value)
@@ -174,10 +194,8 @@ class TensorTracing(Tracing):
     def _counterpart(self, value: Any) -> Any:
         if not self.is_tensor(value):
             return super()._counterpart(value)
-        r, array = (
-            self._recorder,
-            Tensor(*self._library.readable(value, f"a tensor that {self._recorder.name} captured")),
-        )
+        r = self._recorder
+        array = Tensor(*self._library.readable(value, f"a tensor that {r.name} captured"))
         if array.ndim:
             counterpart: Any = _CapturedArray(r, array, (None,) * array.ndim)
         else:
@@ -190,7 +208,7 @@ class TensorTracing(Tracing):
     def computed(self, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         """The library's own result. It is the same object on every path, as the paths' conditions must be."""
         args, options = _concrete(tuple(args)), {name: _concrete(x) for name, x in options.items()}
-        key = id(function), _key((*args, *options.items()))
+        key = id(function), self._library.is_recording(), _key((*args, *options.items()))
         if key not in self.attributes:
             self.attributes[key] = function(*args, **options), function, args, options  # Their ids stay taken.
         return self(self.attributes[key][0])
@@ -199,6 +217,8 @@ class TensorTracing(Tracing):
         if not is_symbolic((args, options)) and self._library.is_function(function):
             self.check_purity(function)
             return self.computed(function, args, options)
+        if layers := self._library.layers(function):  # They are traced as the op itself is.
+            return reduce(lambda x, layer: self(layer)(x), layers[1:], self(layers[0])(*args, **options))
         if id(function) not in self._library.functions:
             return super().answered(function, args, options)
         return self._spelled(self._library.functions[id(function)], *args, **options)

@@ -3,7 +3,6 @@
 The operator alone would do for `backward`, but `torch.func` does not take its `register_autograd`.
 """
 
-import uuid
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +30,8 @@ def _shapes(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        key = uuid.uuid4().hex  # No graph from PyTorch's disk cache can then name another process's operation.
-        _OPERATIONS[key] = operation
-        return tuple(_run(key, list(inputs)))
+        _OPERATIONS[operation.key] = operation
+        return tuple(_run(operation.key, list(inputs)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hmlp.torch import autograd, spellings
+from hmlp.torch import autograd, spellings, watching
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
@@ -17,13 +17,21 @@ _DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 class Torch:
     xp: Any = torch
     functions, methods = spellings.FUNCTIONS, spellings.METHODS
-    apply = staticmethod(autograd.apply)
+    apply, watching = staticmethod(autograd.apply), staticmethod(watching.watching)
+    is_recording = staticmethod(torch.is_grad_enabled)
 
     def is_tensor(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)
 
     def is_function(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module) or str(getattr(value, "__module__", "")).partition(".")[0] == "torch"
+
+    def layers(self, function: Any) -> Sequence[Any]:
+        if not isinstance(function, torch.nn.Module) or type(function).__call__ is not torch.nn.Module.__call__:
+            return ()
+        if function._forward_hooks or function._forward_pre_hooks:  # Only PyTorch's own call runs those.
+            return ()
+        return list(function) if type(function) is torch.nn.Sequential else [function.forward]
 
     def is_weak(self, tensor: Any) -> bool:
         return True
@@ -47,7 +55,7 @@ class Torch:
         return torch.from_numpy(array)
 
     def constant(self, tensor: Any, name: str) -> np.ndarray:
-        if tensor.requires_grad:
+        if tensor.requires_grad and torch.is_grad_enabled():
             raise TypeError(f"{name} requires a gradient, but there is none by it; pass it with .detach()")
         return np.array(tensor.tolist(), self.readable(tensor, name)[1]).reshape(tuple(tensor.shape))
 

@@ -1,6 +1,7 @@
 """The transforms of JAX, against the same functions on dense arrays. tests/torch checks the derivatives in full."""
 
 import math
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +97,7 @@ def test_each_function(name):
             lambda x, y: jnp.where(x @ y > s, jnp.array([x[0], y[1]]) @ W[0, :2], jax.nn.softplus(-s * x).max())
         ),
         lambda W, s: lambda x, y: jax.scipy.special.erf(jnp.concatenate([x, y * W.diagonal()]).mean()) * math.e**s,
+        lambda W, s: lambda x, y: jax.nn.softmax(x) @ jax.nn.gelu(y) * jax.lax.stop_gradient(jax.nn.logsumexp(x * s)),
     ],
 )
 def test_jaxs_spellings(make):
@@ -103,6 +105,19 @@ def test_jaxs_spellings(make):
     total = lambda X, Y, W, s: (hj.pairwise(make(W, s), X, Y) ** 2).sum()
     by_vmap = lambda X, Y, W, s: (jax.vmap(jax.vmap(make(W, s), (None, 0)), (0, None))(X, Y) ** 2).sum()
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1, 2, 3)))(*inputs) for f in (total, by_vmap)))
+
+
+@pytest.mark.parametrize("name", ["gkmm", "matmul", "kernel_matrix", "distances"])
+def test_a_matrix_is_written_straight_into_xlas_buffer(name):
+    X, Y = arrays((2, 700, 3), (700, 3))
+    call = CALLS.get(name, lambda h, X, Y: h.cdist(X, Y))
+    function = jax.jit(lambda X, Y: call(hj, X, Y))
+    assert_close(result := function(X, Y), call(hmlp, np.asarray(X), np.asarray(Y)), 0)
+    tracemalloc.start()
+    function(X, Y).block_until_ready()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < result.nbytes / 2
 
 
 def test_dtypes():

@@ -124,6 +124,7 @@ def test_batches_in_the_named_functions(batch):
 def test_no_points():
     X, Y = tensors((0, 3), (4, 3))
     assert ht.pairwise(lambda x, y: x @ y, [], Y) == ht.cdist([]) == ht.kernel_sum([]) == []
+    assert not gradients(lambda Y: ht.cdist(X.reshape(0, 2, 3), Y, "seuclidean"), Y)[0].any()
     for reduce in ("sum", "min", "logsumexp"):
         for sides in ((X, Y), (Y, X)):
             found = gradients(lambda X, Y, reduce=reduce: ht.pairwise(lambda x, y: x @ y, X, Y, reduce), *sides)
@@ -159,11 +160,18 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.raw, self.L = map(torch.nn.Parameter, tensors((), (6, 6)))
+        self.table = torch.nn.Embedding(2, 6, padding_idx=0).double()
+        self.block = torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.Dropout().eval(), torch.nn.ELU()).double()
         self.net = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2)).double()
 
     @property
     def width(self):
         return F.softplus(self.raw)
+
+
+def rectified(x):
+    F.relu(x, inplace=True)
+    return x
 
 
 MODEL = Model()
@@ -176,6 +184,9 @@ SPELLINGS = [
     lambda x, y: F.cosine_similarity(x, y, dim=0) + torch.cat([x, y]).abs().amax() + torch.std(x * y),
     lambda x, y: torch.stack([x[0], y[1]]).clamp(min=0.5).rsqrt().mean() * F.softplus(x - y).prod(),
     lambda x, y: torch.max(x, y).sum() + torch.special.erf(torch.min(x - y)) + F.gelu(x - y) @ F.relu(y - x * x),
+    lambda x, y: F.softmax(900 * x, dim=0) @ y.log_softmax(-1) * torch.logsumexp(x * y, 0) + torch.std(x, False),
+    lambda x, y: MODEL.block(x) @ MODEL.table((y[0] > 0.5) * 1) + F.logsigmoid(F.pairwise_distance(x, y)),
+    lambda x, y: x.detach() @ x.where(x > y, y).masked_fill(y > 0.9, 0) * (x @ y).detach() + rectified(x - y).sum(),
 ]
 
 
@@ -195,6 +206,37 @@ def test_no_spelling_of_a_number_loses_its_gradient(spell):
     X, gamma = tensors((4, 3), ())
     ours = lambda gamma: ht.pairwise(lambda x, y: spell(gamma) * (x @ y) if x[0] < 2 * gamma + 1 else 0, X.detach())
     assert_same_gradients(ours, lambda gamma: gamma * (X @ X.T).detach(), gamma)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, gamma):
+        super().__init__()
+        self.gamma = gamma
+
+    def forward(self, r):
+        return math.fabs(self.gamma) * r
+
+
+class Indexed(Scaled):
+    def forward(self, x, y, i, j):
+        return self.gamma.item() * (x @ y)
+
+
+def of_product(net):
+    return lambda x, y: net(x @ y)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda gamma: Indexed(gamma[None]),
+        lambda gamma: of_product(Scaled(gamma)),
+        lambda gamma: of_product(torch.nn.Sequential(torch.nn.Identity(), Scaled(gamma))),
+    ],
+)
+def test_a_users_module_is_traced_as_a_function_is(make):
+    X, gamma = tensors((4, 3), ())
+    assert_same_gradients(lambda g: ht.pairwise(make(g), X.detach()), lambda g: g * (X @ X.T).detach(), gamma)
 
 
 def test_detach_stops_a_gradient():

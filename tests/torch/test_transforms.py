@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import math
 import tracemalloc
 import weakref
 
@@ -11,6 +12,7 @@ import torch
 
 import hmlp
 import hmlp.torch as ht
+from hmlp.torch import autograd
 from tests.support.gradients import assert_same_gradients, gradients, tensors
 
 
@@ -112,7 +114,29 @@ def test_tensors_are_not_kept_alive():
     assert [reference() for reference in references] == [None, None]
 
 
+def test_a_training_loop_keeps_nothing_for_each_step():
+    inputs, counts = tensors((4, 3), (5, 3), ()), []
+    for _ in range(4):
+        named(*inputs).backward()
+        gc.collect()
+        counts.append(len(autograd._OPERATIONS))
+    assert len(set(counts)) == 1
+
+
+def test_a_broadcast_array_that_an_op_captures_stays_small():
+    (X,), scales = tensors((4, 3)), np.broadcast_to(2.0, (10**6, 10**6))
+    ours = lambda X: ht.pairwise(lambda x, y, i, j: scales[i, j] * (x @ y), X, None, "sum")
+    assert_same_gradients(ours, lambda X: 2 * (X @ X.T).sum(1), X)
+
+
+def test_a_parameter_may_be_a_constant_where_no_gradient_is_taken():
+    X, period = tensors((4, 3), ())
+    with torch.no_grad():
+        torch.testing.assert_close(ht.cdist(X, boxsize=period), ht.cdist(X, boxsize=period.item()))
+
+
 X, NUMBER = tensors((4, 3), ())
+NUMBERS = [NUMBER, NUMBER]
 
 
 @pytest.mark.filterwarnings("ignore::hmlp.PerformanceWarning")
@@ -127,6 +151,10 @@ X, NUMBER = tensors((4, 3), ())
         (lambda: ht.cdist(X, metric="minkowski", p=NUMBER), TypeError, "p requires a gradient"),
         (lambda: ht.gkmm("N", "T", X, X, init_v=NUMBER), TypeError, "init_v requires a gradient"),
         (lambda: ht.gkmm("N", "T", X, X, opkernel=lambda v: round(v.item(), 2) * NUMBER), TypeError, "gradient"),
+        (lambda: ht.pairwise(lambda x, y: X.tolist()[0][0] * x, X), TypeError, "f turns a tensor into Python numbers"),
+        (lambda: ht.pairwise(lambda x, y: math.fsum(NUMBERS) * x, X), TypeError, "would lose its gradient"),
+        (lambda: ht.pairwise(torch.no_grad()(lambda x, y: x @ y), X), TypeError, "under torch.no_grad"),
+        (lambda: ht.pairwise(lambda x, y: torch.nn.functional.dropout(x), X), TypeError, "dropout in an op"),
         (lambda: ht.cdist(X, out=torch.empty(4, 4)), TypeError, "out is only for the top-level"),
         (lambda: ht.kernel_sum(X, rtol=1e-3), TypeError, "rtol is only for the top-level"),
         (lambda: ht.cdist(X.detach().to_sparse()), TypeError, "X is sparse"),

@@ -55,7 +55,7 @@ def _digamma(given: Any) -> Any:
 
 def _tagged(op: str, tag: str, *args: Any) -> Any:
     r = args[0]._recorder
-    return r.symbol(r.emit(op, args[0].dtype, tuple([x._node for x in args]), tag), args[0]._kind)
+    return r.symbol(r.emit(op, r.dtype(args[0]._node), tuple([x._node for x in args]), tag), args[0]._kind)
 
 
 def bounded_exp(x: Any) -> Any:
@@ -64,7 +64,7 @@ def bounded_exp(x: Any) -> Any:
 
 
 def as_constant(x: Any, least: Any) -> Any:
-    """The greater of two symbols, with no derivative. For a scale that cancels out."""
+    """The greater of two symbols, with no derivative."""
     return _tagged("maximum", "constant", x, least)
 
 
