@@ -16,15 +16,24 @@ Spellings = dict[str, Callable[..., Any]]
 _NUMPY = """
     abs absolute acos acosh add all amax amin any arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh atan
     atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil clip concat concatenate copysign cos cosh
-    count_nonzero cross deg2rad divide dot exp exp2 expm1 floor floor_divide fmax fmin fmod full_like greater
+    count_nonzero cross deg2rad divide dot exp exp2 expm1 floor floor_divide fmax fmin fmod greater
     greater_equal heaviside hstack hypot i0 inner isclose isfinite isinf isnan isneginf isposinf less less_equal log
     log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor matmul maximum mean minimum multiply
-    negative not_equal ones_like positive pow prod rad2deg reciprocal remainder round sign signbit sin sinc sinh sqrt
-    square stack subtract sum tan tanh true_divide trunc vdot where zeros_like
+    negative not_equal positive pow prod rad2deg reciprocal remainder round sign signbit sin sinc sinh sqrt
+    square stack subtract sum tan tanh true_divide trunc vdot where
 """
 _SPECIAL = "entr erf erfc expit gammaln i0 i0e i1 i1e logit ndtr xlog1py xlogy"
 
-NUMPY: Spellings = {name: getattr(np, name) for name in _NUMPY.split()}
+
+def _full_like(x: Any, fill_value: Any) -> Any:
+    return np.full_like(x, fill_value) if x.ndim else np.where(False, x, fill_value)
+
+
+NUMPY: Spellings = {name: getattr(np, name) for name in _NUMPY.split()} | {
+    "full_like": _full_like,
+    "zeros_like": lambda x: _full_like(x, False),
+    "ones_like": lambda x: _full_like(x, True),
+}
 SPECIAL: Spellings = {name: getattr(scipy.special, name) for name in _SPECIAL.split()}
 ACTIVATIONS: Spellings = {
     "relu": lambda x: np.where(x <= 0, 0, x),

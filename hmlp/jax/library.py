@@ -23,7 +23,7 @@ _FUNCTIONS = by_identity(
         (jnp.linalg, {"norm": np.linalg.norm, "vector_norm": np.linalg.vector_norm, "cross": np.cross}),
         (jax.scipy.special, SPECIAL | SOFTMAX),
         (jax.nn, ACTIVATIONS | SOFTMAX | {"softplus": lambda x: np.logaddexp(x, 0), "gelu": gelu}),
-        (jax.lax, {"rsqrt": lambda x: 1 / np.sqrt(x), "stop_gradient": detached}),
+        (jax.lax, {"rsqrt": lambda x: 1 / np.sqrt(x), "select": np.where, "stop_gradient": detached}),
     ]
 )
 

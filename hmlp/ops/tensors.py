@@ -27,6 +27,7 @@ from hmlp.ops.symbol import Symbol
 _NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor".split()
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert".split()
+_ARITHMETIC = {id(getattr(operator, f"__{name}__")) for name in "add sub mul truediv pow neg abs".split()}
 
 
 class Library(Protocol):
@@ -159,6 +160,10 @@ def is_symbolic(x: Any) -> bool:
     return isinstance(x, Value | Whole) and not isinstance(x, _Captured)
 
 
+def _is_float(x: Any) -> bool:
+    return type(x) is _CapturedScalar and x._recorder.dtype(x._node).kind == "f"
+
+
 def _concrete(x: Any) -> Any:
     """As the library takes it."""
     if isinstance(x, _Captured):
@@ -192,6 +197,8 @@ class TensorTracing(Tracing):
         return self(value) if self.is_tensor(value) else value
 
     def _counterpart(self, value: Any) -> Any:
+        if id(value) in self._library.functions:  # A class too, such as `jnp.float32`.
+            return self.proxy(value)
         if not self.is_tensor(value):
             return super()._counterpart(value)
         r = self._recorder
@@ -207,11 +214,31 @@ class TensorTracing(Tracing):
 
     def computed(self, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         """The library's own result. It is the same object on every path, as the paths' conditions must be."""
-        args, options = _concrete(tuple(args)), {name: _concrete(x) for name, x in options.items()}
-        key = id(function), self._library.is_recording(), _key((*args, *options.items()))
+        concrete, options = _concrete(tuple(args)), {name: _concrete(x) for name, x in options.items()}
+        key = id(function), self._library.is_recording(), _key((*concrete, *options.items()))
         if key not in self.attributes:
-            self.attributes[key] = function(*args, **options), function, args, options  # Their ids stay taken.
-        return self(self.attributes[key][0])
+            self.attributes[key] = function(*concrete, **options), function, concrete, options  # Their ids stay taken.
+        result = self(self.attributes[key][0])
+        return self._in_graph(result, function, args) if self._recorder.depth and not options else result
+
+    def _in_graph(self, result: Any, function: Any, args: Sequence[Any]) -> Any:
+        """A result inside a branch, as a node of the graph if it is plain arithmetic on floats.
+
+        Were the branch not taken, the library would multiply 0 by the derivative of, say, 1 / sigma at 0, and get NaN.
+        """
+        r = self._recorder
+        if function is _call_method:
+            function, args = self._library.methods.get(args[1]), (args[0], *args[2:])
+        function = self._library.functions.get(id(function), function)
+        is_plain = id(function) in _ARITHMETIC or (isinstance(function, np.ufunc) and function.nin == len(args))
+        if not (is_plain and all(_is_float(x) or type(x) in (int, float) for x in args) and _is_float(result)):
+            return result
+        if not any(map(_is_float, args)):  # Nothing in it has a derivative.
+            return result
+        number = function(*[r.typed(x._node) if _is_float(x) else x for x in args])
+        recorded = _CapturedScalar(r, r.force(number, result._kind), result._kind)
+        recorded._tensor = result._tensor
+        return recorded
 
     def answered(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if not is_symbolic((args, options)) and self._library.is_function(function):

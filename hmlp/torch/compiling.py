@@ -1,6 +1,7 @@
 """The public functions as `torch.compile` sees them. It never looks inside one.
 
-It records a call on plain arguments in its graph, and leaves one with a user's function to Python.
+It records a call on plain arguments in its graph, and leaves one with a user's function, or with a tensor
+that must be a constant, to Python.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,15 @@ from hmlp.gradients import interface
 from hmlp.torch.library import LIBRARY
 
 
-def _is_plain(x: Any) -> bool:
+_CONSTANTS = ("boxsize", "blocks", "k", "p", "degree", "nu", "init_v", "init_c")  # Their contents shape the graph.
+
+
+def _is_plain(x: Any, name: str = "") -> bool:
     if isinstance(x, list | tuple):
-        return all([_is_plain(member) for member in x])
-    return x is None or isinstance(x, torch.Tensor | str | int | float)
+        return all([_is_plain(member, name) for member in x])
+    if isinstance(x, torch.Tensor):
+        return name not in _CONSTANTS
+    return x is None or isinstance(x, str | int | float | torch.dtype)
 
 
 def _fixed(x: Any) -> Any:
@@ -35,7 +41,8 @@ def public(name: str) -> Callable[..., Any]:
         return function(*_fixed(args), **{key: _fixed(value) for key, value in options.items()})
 
     def call(*args: Any, **options: Any) -> Any:
-        if not (torch.compiler.is_compiling() and _is_plain([*args, *options.values()])):
+        is_recorded = torch.compiler.is_compiling() and _is_plain(args)
+        if not (is_recorded and all([_is_plain(value, key) for key, value in options.items()])):
             return left_out(*args, **options)
         if isinstance(options.get("gamma"), float):  # As a tensor it may change from call to call.
             options["gamma"] = torch.ones((), dtype=torch.float64) * options["gamma"]

@@ -108,6 +108,7 @@ METHODS: Spellings = (
     {name: f for name, f in (NUMPY | _OWN).items() if hasattr(torch.Tensor, name)}
     | {name: getattr(np, name) for name in _AS_IN_NUMPY}
     | {"where": lambda x, condition, other: np.where(condition, x, other)}
+    | {"to": lambda x, dtype: x.astype(str(dtype).removeprefix("torch."))}
     | {"float": lambda x: x.astype(np.float32), "double": lambda x: x.astype(np.float64)}
 )
 

@@ -98,6 +98,7 @@ def test_each_function(name):
         ),
         lambda W, s: lambda x, y: jax.scipy.special.erf(jnp.concatenate([x, y * W.diagonal()]).mean()) * math.e**s,
         lambda W, s: lambda x, y: jax.nn.softmax(x) @ jax.nn.gelu(y) * jax.lax.stop_gradient(jax.nn.logsumexp(x * s)),
+        lambda W, s: lambda x, y: jnp.float64(2) * jnp.float64(x[0] > s) * (x.astype(jnp.float64) @ jnp.ones_like(y)),
     ],
 )
 def test_jaxs_spellings(make):

@@ -187,6 +187,7 @@ SPELLINGS = [
     lambda x, y: F.softmax(900 * x, dim=0) @ y.log_softmax(-1) * torch.logsumexp(x * y, 0) + torch.std(x, False),
     lambda x, y: MODEL.block(x) @ MODEL.table((y[0] > 0.5) * 1) + F.logsigmoid(F.pairwise_distance(x, y)),
     lambda x, y: x.detach() @ x.where(x > y, y).masked_fill(y > 0.9, 0) * (x @ y).detach() + rectified(x - y).sum(),
+    lambda x, y: torch.where(x[0] < y[0], x @ y, torch.ones_like(x[0])) * (x[1] < y[1]).to(torch.float64),
 ]
 
 
@@ -266,6 +267,14 @@ def test_dead_branches_and_masked_nan_give_exactly_zero(d):
         return (gaps / ((gaps @ W.T).square().sum(-1, True) + torch.eye(4)[..., None]).sqrt()).sum(1)
 
     assert_same_gradients(ours, dense, X, W)
+
+
+@pytest.mark.parametrize("spell", [lambda s: 1 / (2 * s**2), lambda s: (s - 1).sqrt() * 2, torch.log])
+def test_a_dead_branch_of_tensors_alone_gives_exactly_zero(spell):
+    (X,), sigma = tensors((4, 3), dtype=torch.float32), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    ours = lambda s: ht.pairwise(lambda x, y: x[0] * (spell(s) if s > 0 else s.exp()), X.detach())
+    assert ours(sigma).dtype == torch.float32
+    assert_same_gradients(ours, lambda s: X.detach()[:, :1].expand(4, 4) * s.exp(), sigma, tolerance=1e-5)
 
 
 def test_ties_go_to_the_lowest_index():

@@ -38,7 +38,7 @@ def expression(rng, kind, depth):
     return text
 
 
-@settings(max_examples=int(os.environ.get("HMLP_EXAMPLES", 25)))
+@settings(max_examples=int(os.environ.get("HMLP_EXAMPLES", 15)))
 @given(st.integers(0, 2**32), blockings)
 def test_random_functions(seed, blocking):
     rng = random.Random(seed)

@@ -65,6 +65,12 @@ def test_compile_leaves_a_users_function_to_python():
     assert_same_gradients(torch.compile(ours, backend="aot_eager"), dense, *tensors((4, 3), (5, 3), ()))
 
 
+def test_compile_leaves_a_constant_tensor_to_python():
+    periods = torch.tensor([0.7, 0.8, 0.9])
+    in_box = lambda X: ht.cdist(X, boxsize=periods)
+    assert_same_gradients(torch.compile(in_box, backend="aot_eager"), in_box, *tensors((4, 3)))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("function", [ours, named])
 def test_narrow_floats(function, dtype, tolerance):
