@@ -44,7 +44,7 @@ def _in_order(best: Any, pair: Any) -> Any:
 
 def _keeping_two(best: Any, pair: Any) -> Any:
     (least, index, second), (value, j) = best, pair
-    return (value, j, least) if value < least else (least, index, min(second, value))
+    return min(least, value), j if value < least else index, min(second, max(value, least))
 
 
 def _folded(ranking: Pairing, skip: Any, step: Callable[..., Any], start: tuple) -> tuple[np.ndarray, ...]:
