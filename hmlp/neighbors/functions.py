@@ -179,7 +179,7 @@ class Neighbors:
         return self._index.count
 
     def add(self, Y: ArrayLike) -> None:
-        """Append points, whose indices follow the old ones. It takes time for the new points alone.
+        """Append points, whose indices follow the old ones. On average it takes time for the new points alone.
 
         Searches then equal those of a new index of all the points, but that a default `V` or `VI` keeps its
         first estimate. A search that runs meanwhile sees all of the new points or none.
@@ -308,6 +308,10 @@ def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLik
     descending = search.measure.formula.descending
     limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
     _refuse_too_many(search, ranking, X, limits)
+    if parts := search.parts(X, mask):
+        from scipy.sparse import hstack
+
+        return hstack([_within(part, X, None, radius, own_mask) for _, part, own_mask in parts], "csr")
     if is_recording():  # A step takes arrays, but no objects that hold them. Clouds never change a result.
         ranking = ranking._replace(clouds=None)
     return _graph(ranking, limits, skip, (len(X), len(search.Y)), dtype, descending)

@@ -6,7 +6,9 @@ so a search that is under way keeps seeing its own.
 
 from __future__ import annotations
 
+import os
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +20,12 @@ from hmlp.gate.outputs import allocate
 from hmlp.neighbors.selection import Search
 from hmlp.pairs.measure import Measure, is_estimating, measure_for
 from hmlp.pairs.metric import Choice
+from hmlp.pairs.points import CENTRE_SAMPLE, sampled_rows
 from hmlp.pairs.scans import Magnitudes
 from hmlp.pairs.wide import WIDE, is_wide
 
 _SPARE = 8  # A room has space for an eighth more. Each point is then moved some nine times in all.
+_TREE_PAIRS = 700  # Putting one point in a k-d tree takes as long as measuring so many pairs.
 
 
 class _Room:
@@ -46,7 +50,8 @@ class _Layout(NamedTuple):
     room: _Room | None  # For its points, unless they are a view of the index's own.
 
 
-_Layouts = dict[tuple[np.dtype, bool], _Layout]  # By the queries' dtype and whether they are wide.
+# By the queries' dtype and whether they are wide. One is replaced and never changed, so threads need no lock for it.
+_Layouts = dict[tuple[np.dtype, bool], _Layout]
 
 
 class Index:
@@ -60,22 +65,21 @@ class Index:
         self.form = np.empty((0, points.shape[1]), points.dtype)  # No points, of their width and dtype.
         self._points, self._waiting, self._room = points, list[np.ndarray](), _Room()
         self._layouts: _Layouts = {}
-        self._lock = threading.Lock()
+        self._locks = defaultdict[int, threading.Lock](threading.Lock)  # By process: a fork may copy one that is held.
+        self._treeless_pairs = 0
         self.search(None, known)
 
     def add(self, points: np.ndarray) -> None:
         """Takes a checked copy."""
         if not self.first:  # These give the default V or VI, or show that there is none.
             self._measure(None, points, len(points))
-        with self._lock:
-            if not self.first:
-                self.first, self._layouts = len(points), {}
+        with self._locks[os.getpid()]:
+            self.first, self.count = self.first or len(points), self.count + len(points)
             self._waiting.append(points)
-            self.count += len(points)
 
     def snapshot(self) -> tuple[np.ndarray, int, _Layouts]:
         """All the points so far, `first`, and the layouts, which may lack the latest points."""
-        with self._lock:
+        with self._locks[os.getpid()]:
             if self._waiting:
                 self._points, self._waiting = self._room.joined(self._points, self._waiting), []
             return self._points, self.first, self._layouts
@@ -83,15 +87,23 @@ class Index:
     def search(self, X: np.ndarray | None, known: Magnitudes | None = None) -> Search:
         """For queries like X, or for the points themselves. `known` are the magnitudes of all the points."""
         points, first, layouts = self.snapshot()
-        if any(len(layout.search.Y) < len(points) for layout in list(layouts.values())):
-            layouts = self._layouts = self._grown(dict(layouts), points)
-        else:  # A tree may now pay, as it would not have if points came before every search.
-            for layout in list(layouts.values()):
-                layout.search.Y.cloud.is_kept = True
+        if any(len(layout.search.Y) < len(points) for layout in layouts.values()):
+            layouts = self._layouts = self._grown(layouts, points)
         kind = (numeric(self.form, "Y").dtype, False) if X is None else (X.dtype, is_wide(X))
         if kind not in layouts:
-            layouts[kind] = _laid_out(self._measure(X, points, first), points, known, list(layouts.values()))
-        return layouts[kind].search
+            layout = _laid_out(self._measure(X, points, first), points, known, list(layouts.values()))
+            layouts = self._layouts = layouts | {kind: layout}
+        search = layouts[kind].search
+        if not search.Y.cloud.is_kept and X is not None and search.suits_a_tree(len(X)):
+            self._weigh_new_tree(search, len(X))
+        return search
+
+    def _weigh_new_tree(self, search: Search, queries: int) -> None:
+        """After `add`, a tree of all the points is made only once going without has cost as much as it will."""
+        self._treeless_pairs += queries * (len(search.Y) - len(search.older or ()))
+        if self._treeless_pairs >= _TREE_PAIRS * len(search.Y):
+            self._treeless_pairs, search.older, search.Y.cloud.is_kept = 0, None, True
+            search.records.forget()
 
     def _measure(self, X: np.ndarray | None, points: np.ndarray, first: int) -> Measure:
         Y = numeric(self.form, "Y") if points.dtype == BFLOAT16 else points
@@ -107,10 +119,12 @@ class Index:
         """Those that can take the further points. The others are made anew when they are wanted."""
         grown: dict[int, _Layout | None] = {}  # Layouts that share their points still do.
         for layout in layouts.values():
-            if id(layout.search.Y) not in grown:
-                grown[id(layout.search.Y)] = None if self._follows_origin else _extended(layout, points)
+            if id(Y := layout.search.Y) not in grown:
+                has_moved = sampled_rows(len(Y), CENTRE_SAMPLE) != sampled_rows(len(points), CENTRE_SAMPLE)
+                is_outdated = not len(Y) or (self._follows_origin and has_moved)
+                grown[id(Y)] = None if is_outdated else _extended(layout, points)
         return {
-            kind: new._replace(search=Search(old.search.measure, new.search.Y))
+            kind: new._replace(search=Search(old.search.measure, new.search.Y, new.search.older))
             for kind, old in layouts.items()
             if (new := grown[id(old.search.Y)])
         }
@@ -120,7 +134,7 @@ def _laid_out(measure: Measure, points: np.ndarray, known: Magnitudes | None, ot
     for search, room in others if points.dtype != bool else ():
         # Only among bool points does the queries' dtype matter other than through these two.
         if (search.measure.dtype, search.measure.coordinates) == (measure.dtype, measure.coordinates):
-            return _Layout(Search(measure, search.Y), room)
+            return _Layout(Search(measure, search.Y, search.older), room)
     Y = measure.points(points, known)
     Y.cloud.is_kept = True
     if measure.formula.unguarded is not None:
@@ -131,8 +145,6 @@ def _laid_out(measure: Measure, points: np.ndarray, known: Magnitudes | None, ot
 def _extended(layout: _Layout, points: np.ndarray) -> _Layout | None:
     """Works on the further points alone. None if they change how the old ones are measured or stored."""
     (search, room), further = layout, points[len(layout.search.Y) :]
-    if not len(further):
-        return layout
     measure, old, new = search.measure, search.Y, search.measure.points(further)
     if new.array.dtype != old.array.dtype or (is_wide(further) and measure.coordinates != WIDE):
         return None
@@ -140,4 +152,6 @@ def _extended(layout: _Layout, points: np.ndarray) -> _Layout | None:
         array = points.view(old.array.dtype)
     else:
         array = (room := room or _Room()).joined(old.array, [new.array])
-    return _Layout(Search(measure, old.followed_by(new, array)), room)
+    # A user's ops may look at j, so they are given all the points at once.
+    older = old if "order" in old.cloud.derived and measure.dtype is not None else search.older
+    return _Layout(Search(measure, old.followed_by(new, array), older), room)

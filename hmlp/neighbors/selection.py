@@ -32,6 +32,8 @@ from hmlp.problem.pairing import Pairing
 from hmlp.problem.sinks import Nearest
 from hmlp.programs.batches import Batch
 from hmlp.programs.parts import sort_rows
+from hmlp.pruning.pairs import MAX_DEPTH
+from hmlp.pruning.plan import LEAST_WORK
 from hmlp.reuse import Owner
 from hmlp.run import ran_pruned, run
 
@@ -40,6 +42,7 @@ LEAST_POINTS_PER_CANDIDATE = 256  # Recomputing a candidate costs about a hundre
 LEAST_DIMENSION = 8  # Below it, the expansion saves less than its recomputation costs.
 FIRST_CHUNK = 96  # Queries, enough to show whether a sieve works on this data.
 
+_LEAST_PAIRS_FOR_A_TREE = LEAST_WORK // 8  # A pair in a few dimensions is some eight steps of work.
 _LONGEST_FLOAT32_PRODUCT = 8192  # Past it, the error bound is as wide as the gaps between neighbours.
 _CHUNK_CANDIDATES = 1 << 19
 _CHUNK_PAIRS = 1 << 27  # So many may be sifted in vain. In smaller chunks the time in Python would show.
@@ -66,12 +69,23 @@ Sieve = Callable[[Queries], Candidates]
 
 
 class Search(Owner):
-    """The neighbours of any queries among one point set."""
+    """The neighbours of any queries among one point set. `older` are its first points, if those have a k-d tree."""
 
-    def __init__(self, measure: Measure, Y: Points) -> None:
+    def __init__(self, measure: Measure, Y: Points, older: Points | None = None) -> None:
         super().__init__()
-        self.measure, self.Y = measure, Y
+        self.measure, self.Y, self.older = measure, Y, older
         self._expansions: dict[np.dtype, Expansion | None] = {}
+
+    def suits_a_tree(self, queries: int) -> bool:
+        return queries * len(self.Y) >= _LEAST_PAIRS_FOR_A_TREE and self.Y.array.shape[1] <= MAX_DEPTH
+
+    def parts(self, X: Points, mask: Op | None) -> list[tuple[int, Search, Op | None]]:
+        """The older points and the newer, if they are best searched apart: each with its first j and its mask."""
+        older = self.older
+        if older is None or X is self.Y or not self.suits_a_tree(len(X)):
+            return []
+        first, newer = len(older), Search(self.measure, self.Y[len(older) :])
+        return [(0, Search(self.measure, older), mask), (first, newer, mask and reindexed(mask, {"j": first}))]
 
     def ranking(self, X: Points, batch: Batch | None = None, mask: Op | None = None) -> tuple[Pairing, np.dtype]:
         """For `nearest`: as `values`, but that the squared distances of bytes stand for their roots."""
@@ -113,6 +127,8 @@ class Search(Owner):
             if not ran_pruned(ranking.problem(result)):
                 _directly(ranking, result)
             result.values = root(result.values)
+        elif parts := self.parts(X, ranking.mask):
+            _in_parts(parts, X, result)
         elif not ran_pruned(ranking.problem(result)):
             self._among_all(Queries(X, skip, ranking.mask), ranking, result)
         return result
@@ -192,8 +208,10 @@ class Search(Owner):
     ) -> Candidates:
         X = queries.points
         _, indices, rest = shortlist(way.ranking(X)._replace(mask=queries.mask), count, queries.skip)
-        rows, columns = np.arange(len(X)).repeat(count), np.maximum(indices.ravel(), 0, dtype=np.int64)
-        distances = of_pairs(algebra, X, rows, self.Y, columns).reshape(indices.shape)
+        rows, columns = np.arange(len(X)), np.maximum(indices.ravel(), 0, dtype=np.int64)
+        distances = of_pairs(algebra, X, rows.repeat(count) if count > 1 else rows, self.Y, columns).reshape(
+            indices.shape
+        )
         # The direct sum, and then the distance, may each be rounded down.
         bounds, info = way.bounds(X, rest), np.finfo(distances.dtype)
         bounds *= 1 - (X.array.shape[1] + 8) * float(np.finfo(X.dtype).eps)
@@ -201,6 +219,17 @@ class Search(Owner):
         floors *= 1 - 2 * float(info.eps)
         floors -= info.smallest_normal
         return Candidates(distances, indices, floors)
+
+
+def _in_parts(parts: list[tuple[int, Search, Op | None]], X: Points, sink: Nearest) -> None:
+    """Merges the lists from consecutive parts of Y."""
+    k, lists = sink.values.shape[1], []
+    for first, part, mask in parts:
+        found = part.nearest(X, min(k, len(part.Y)), None, part.ranking(X, mask=mask)[0])
+        lists.append((found.values, np.where(found.indices < 0, -1, first + found.indices)))
+    values, indices = map(np.hstack, zip(*lists, strict=True))
+    best = np.lexsort((values, indices < 0))[:, :k]  # Ties keep their order, and -1 follows even NaN.
+    sink.values[...], sink.indices[...] = np.take_along_axis(values, best, 1), np.take_along_axis(indices, best, 1)
 
 
 def _directly(ranking: Pairing, sink: Nearest) -> None:

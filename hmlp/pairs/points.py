@@ -80,7 +80,14 @@ def on_host(array: Array) -> np.ndarray:
 
 def sample(points: Array, count: int) -> Array:
     """At most `count` of the points, evenly spaced."""
-    return points[:: max(1, -(-len(points) // count))]
+    return points[sampled_rows(len(points), count)]
+
+
+def sampled_rows(total: int, count: int) -> slice:
+    """They ignore the low bits of `total`, so a growing index seldom has to redo what it derived from them."""
+    low_bits = max(0, total.bit_length() - count.bit_length())
+    end = total >> low_bits << low_bits
+    return slice(0, end, max(1, -(-end // count)))
 
 
 def central_point(points: Array, dtype: np.dtype) -> np.ndarray:

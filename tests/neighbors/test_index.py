@@ -1,6 +1,8 @@
 """An index of narrow points, and one that grows."""
 
 import copy
+import multiprocessing
+import os
 import pickle
 import threading
 import tracemalloc
@@ -10,12 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 from scipy.spatial import distance
 
 import hmlp
 from hmlp import Neighbors, knn
 from hmlp.gkmx import dots
 from hmlp.neighbors import selection
+from hmlp.pairs import embeddings
+from hmlp.pruning import plan, tables
 from tests.support.problems import seeds
 
 
@@ -146,6 +151,77 @@ def test_a_grown_index_equals_a_fresh_one(case, cuts, seed):
         if end > 3 and (seed + end) % 3:
             assert_same(index.knn(X, 3), knn(X, Y[:end], 3, metric, **params))
             assert_same(index.knn(None, 2), knn(Y[:end], None, 2, metric, **params))
+
+
+@pytest.mark.parametrize(("metric", "dtype"), [("euclidean", "f2"), ("inner_product", "f4"), ("cosine", "f4")])
+def test_a_tree_keeps_serving_the_old_points(monkeypatch, metric, dtype):
+    X, Y = np.split(np.random.default_rng(0).integers(-9, 9, (6100, 2)).astype(dtype), [40])  # With ties and zeros.
+    Y[6001], sign, radius = 0, *((-1, 100) if metric == "inner_product" else (1, 0))
+    mask = lambda i, j: (i + j) % 3 > 0 and (i != 5 or j == 6001 or j == 9)
+    index, sizes, order = Neighbors(Y[:6000], metric), [], tables.kd_order
+    monkeypatch.setattr(tables, "kd_order", lambda keys, *rest: sizes.append(len(keys[0])) or order(keys, *rest))
+    monkeypatch.setattr(plan, "LEAST_WORK", 0)
+    monkeypatch.setattr(selection, "_LEAST_PAIRS_FOR_A_TREE", 0)
+    index.knn(X, 4)
+    for end in (6002, 6060):
+        index.add(Y[len(index) : end])
+        matrix = hmlp.cdist(X.astype("f4"), Y[:end], metric)
+        exists = np.fromfunction(np.vectorize(mask), matrix.shape)
+        best = np.lexsort((sign * matrix, ~exists))[:, :4]
+        assert_array_equal(index.knn(X, 4, mask=mask)[1], np.where(np.take_along_axis(exists, best, 1), best, -1))
+        graph, inside = index.radius(X, radius), sign * matrix <= sign * radius
+        assert_same((graph.indices, graph.data), (inside.nonzero()[1].astype("i4"), matrix[inside]))
+        assert isinstance(graph, csr_array) and graph.shape == matrix.shape
+    assert [size for size in sizes if size > 100] == [6000]
+    monkeypatch.setattr(hmlp.neighbors.index, "_TREE_PAIRS", 1)
+    assert_array_equal(index.knn(X, 4)[1], (sign * matrix).argsort(kind="stable")[:, :4])
+    assert [size for size in sizes if size > 100] == [6000, 6060]
+
+
+def test_a_given_vi_is_seldom_applied_again(monkeypatch):
+    Y, VI, rows, products = points(0, 1100, 3, "f8"), np.eye(3) + 0.25, [], embeddings.inner_products
+    expected = [knn(Y[:2], Y[:end], 3, "mahalanobis", VI=VI) for end in range(1004, 1101, 4)]
+    index = Neighbors(Y[:1000], "mahalanobis", VI=VI)
+    monkeypatch.setattr(embeddings, "inner_products", lambda a, b: rows.append(len(a)) or products(a, b))
+    for part, fresh in zip(np.split(Y[1000:], 25), expected, strict=True):
+        index.add(part)
+        assert_same(index.knn(Y[:2], 3), fresh)
+    assert [count for count in rows if count > 4] == [1024, 1088]
+
+
+def test_a_search_that_another_overtakes_leaves_no_stale_points(monkeypatch):
+    """One search is preparing the first 40 points when more come, and a second search begins."""
+    Y, laid_out, measure = points(0, 50, 3, "f8"), hmlp.neighbors.index._laid_out, hmlp.neighbors.index.Index._measure
+    index, (has_begun, may_end) = Neighbors(Y[:0]), (threading.Event() for _ in range(2))
+    index.add(Y[:40])
+    slow = threading.Thread(target=index.knn, args=[Y[:1]])
+
+    def waiting(*arguments):
+        if threading.current_thread() is slow:
+            has_begun.set(), may_end.wait()
+        return laid_out(*arguments)
+
+    def letting_it_end(*arguments):
+        may_end.set(), slow.join()
+        return measure(*arguments)
+
+    monkeypatch.setattr(hmlp.neighbors.index, "_laid_out", waiting)
+    slow.start(), has_begun.wait()
+    index.add(Y[40:])
+    monkeypatch.setattr(hmlp.neighbors.index.Index, "_measure", letting_it_end)
+    assert index.knn(Y[-1:])[1] == 49
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
+def test_a_child_forked_during_an_add_can_search():
+    index = Neighbors([[0.0], [1.0]])
+    child = multiprocessing.get_context("fork").Process(target=index.knn, daemon=True)
+    index.knn()
+    with index._index._locks[os.getpid()]:
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize(
