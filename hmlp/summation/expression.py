@@ -20,6 +20,7 @@ from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Store
 from hmlp.pruning.pairs import Pairs, first_faults, foldless
 from hmlp.run import run
+from hmlp.summation.symmetry import is_of_differences, radial_nodes
 
 Cells = tuple[np.ndarray, np.ndarray, np.ndarray]  # The corners of all of a tree's, and which one each pair has.
 
@@ -50,12 +51,7 @@ class Expression:
     @cached_property
     def is_of_differences(self) -> bool:
         """Whether it depends on x - y alone, so that pairs of cells which lie alike are alike."""
-        nodes = self.op.graph.nodes
-        for op, _, args, _ in nodes:
-            names = sorted(nodes[arg].attr for arg in args if nodes[arg].op == "input")
-            if names and not (op == "subtract" and names in [[f"x{n}", f"y{n}"] for n in range(self.dimension)]):
-                return False
-        return nodes[self.op.graph.results[0]].op != "input"
+        return is_of_differences(self.op.graph)
 
     def ranges_in(self, low: np.ndarray, high: np.ndarray) -> dict[str, Range]:
         """Of its inputs, if both points lie in that box."""
@@ -75,7 +71,7 @@ class Enclosure:
     """Bounds an expression between cells that lie within the box from `low` to `high`."""
 
     def __init__(self, expression: Expression, low: np.ndarray, high: np.ndarray) -> None:
-        op = enclosed(expression.op, expression.ranges_in(low, high))
+        op = enclosed(expression.op, expression.ranges_in(low, high), radial_nodes(expression.op.graph))
         b, inputs, self._slots = Assembly(), dict[str, int](), dict[int, int]()
         for side in "xy":  # Arrays of the right kinds hold the places of those that each call brings.
             *boxes, cells = arrays = np.empty((0, 0)), np.empty((0, 0)), np.empty(0, np.int32)

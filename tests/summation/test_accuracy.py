@@ -125,6 +125,18 @@ def test_other_kernels(kernel):
     assert plans[0]._ranges.pairs() < 0.7 * N * N
 
 
+def test_a_narrow_peak_between_the_sampled_lines():
+    def kernel(x, y, shift):
+        return 1 + (1 + 900 * np.sum((x - y - shift) ** 2)) ** -4.765
+
+    rng = np.random.default_rng(0)
+    for shift in 0.4 * rng.random((4, 3)) - 0.2:
+        X = np.vstack([[0.5, 0.5, 0.5], 0.5 + shift, rng.random((N, 3))])
+        with by_proxies():
+            found = hmlp.kernel_sum(X, None, np.eye(1, len(X))[0], kernel, rtol=1e-2, shift=shift)
+        np.testing.assert_allclose(found, 1 + (1 + 900 * squares(X - shift, X[:1])[:, 0]) ** -4.765, 1e-2)
+
+
 def test_equal_points_are_summed_as_one():
     X = np.random.default_rng(0).random((5, 3)).repeat(N // 5, axis=0)
     with by_proxies() as plans:

@@ -7,6 +7,7 @@ from scipy.special import erf, erfc
 from hmlp.programs.batches import Side
 from hmlp.programs.program import traced
 from hmlp.summation.expression import Enclosure, of_function
+from hmlp.summation.symmetry import radial_nodes
 
 
 def expression_of(function, dimension=1):
@@ -48,3 +49,16 @@ def test_kernels_of_differences_are_told_from_others():
     assert expression_of(lambda x, y: np.exp(-np.sum((x - y) ** 2)) * (y[1] - x[1]), 2).is_of_differences
     for function in (lambda x, y: x @ y, lambda x, y: x[0] - y[1], lambda x, y: y[0], lambda x, y: x[0] * (x - y)[0]):
         assert not expression_of(function, 2).is_of_differences
+
+
+def test_radial_kernels_are_told_from_others():
+    def is_radial(function):
+        graph = expression_of(function, 2).op.graph
+        return graph.results[0] in radial_nodes(graph)
+
+    assert is_radial(lambda x, y: (1 + 3 * (r := np.linalg.norm(x - y))) * np.exp(-r))
+    assert is_radial(lambda x, y: 1 / (1 + np.sum(((x - y) / np.array([2.0, 3.0])) ** 2)))
+    assert is_radial(lambda x, y: np.exp(-np.sum(abs(x - y))))
+    assert not is_radial(lambda x, y: np.sum((x - y - 0.1) ** 2))
+    assert not is_radial(lambda x, y: np.sum(((x - y) ** 2 - 0.1) ** 2))
+    assert not is_radial(lambda x, y: np.sum(x * x))

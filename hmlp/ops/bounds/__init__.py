@@ -52,17 +52,17 @@ def decided(op: Op, boxed: Collection[str], inputs: Mapping[str, Range]) -> Op:
     return _written(writer, [writer.lift(answer, BOOL) for answer in (result.high | raises, result.low & no(raises))])
 
 
-def enclosed(op: Op, inputs: Mapping[str, Range]) -> Op:
+def enclosed(op: Op, inputs: Mapping[str, Range], swept: Collection[int]) -> Op:
     """For an op with one float result, the op that bounds it over a box of all its inputs, as `decided` takes them.
 
-    It gives (low, high, is smooth), in the sense of smoothness.py. Where the value may be NaN or the op may raise,
-    that is (-inf, inf, False).
+    It gives (low, high, is smooth), in the sense of smoothness.py, which `swept` is for. Where the value may be NaN or
+    the op may raise, that is (-inf, inf, False).
     """
     writer, found, raises = _in_boxes(op, inputs, inputs)
     result = found[op.graph.results[0]]
     with np.errstate(all="ignore"):
         is_sound = writer.lift(no(raises | result.nan), BOOL)
-        smooth = writer.lift(is_smooth(op.graph, found), BOOL)
+        smooth = writer.lift(is_smooth(op.graph, found, swept), BOOL)
     ends = [
         writer.select(is_sound, writer.lift(end, result.dtype), writer.lift(otherwise, result.dtype))
         for end, otherwise in ((result.low, -np.inf), (result.high, np.inf))
