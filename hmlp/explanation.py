@@ -8,7 +8,7 @@ from typing import Any
 
 from hmlp import run
 from hmlp.gkmx.report import Plan
-from hmlp.kernels.approximate import checked_rtol, proxies_in
+from hmlp.kernels.approximate import checked_rtol, proxies_in, takes_rtol
 from hmlp.kernels.functions import kernel_sum
 from hmlp.neighbors.functions import knn
 from hmlp.products.primitives import gkmm, gkrm, largest_problem
@@ -47,14 +47,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         return run.explain(largest_problem(function, *args, **kwargs))
     if not any(function is each for each in (pairwise, kernel_sum, knn)):
         raise TypeError(f"function must be hmlp.gkmm or hmlp.gkrm, or pairwise, kernel_sum or knn, not {function!r}")
-    exactly = {"rtol": 0} if function is kernel_sum else {}
+    has_tolerance = function is kernel_sum and not takes_rtol(args[3] if len(args) > 3 else kwargs.get("kernel"))
+    exactly = {"rtol": 0} if has_tolerance else {}
     problem = run.first_problem(partial(function, *args, **kwargs | exactly))
     if problem is None:
         raise ValueError("the call has no pairs, so there is nothing to explain")
     plan = run.explain(problem)
     if kwargs.get("blocks") is not None and not plan.skips:
         plan.skipping = "no, beyond the pairs that blocks leaves out"
-    elif exactly and checked_rtol(kwargs.get("rtol", 0)):
+    elif has_tolerance and checked_rtol(kwargs.get("rtol", 0)):
         if summary := proxies_in(partial(function, *args, **kwargs)):
             plan.skips, plan.skipping = True, summary
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -38,6 +39,13 @@ _UNDERFLOW = -650.0  # The exp of this is still far from it.
 _is_explaining = ContextVar("is_explaining", default=False)
 
 
+class _Default(int):
+    """A 0 that the caller did not pass."""
+
+
+NO_RTOL = _Default()
+
+
 def checked_rtol(rtol: Any) -> float:
     if getattr(rtol, "ndim", None) == 0:
         rtol = rtol.item()
@@ -46,6 +54,23 @@ def checked_rtol(rtol: Any) -> float:
     if not float(rtol) >= 0:
         raise ValueError(f"rtol must be at least 0, not {rtol}")
     return min(float(rtol), 1.0)
+
+
+def split_rtol(rtol: Any, kernel: Any, params: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    """The sum's tolerance and the kernel's parameters. A user's function that takes a keyword `rtol` gets it."""
+    if rtol is not NO_RTOL and takes_rtol(kernel):
+        return 0.0, params | {"rtol": rtol}
+    return checked_rtol(rtol), params
+
+
+def takes_rtol(kernel: Any) -> bool:
+    if isinstance(kernel, str | Metric):
+        return False
+    try:
+        inspect.signature(kernel).bind_partial(None, None, rtol=0)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def with_tolerance(kernel: Kernel, rtol: float, dtype: np.dtype, rescaled: bool) -> Kernel:
@@ -116,12 +141,17 @@ def proxied_sums(task: Sum, weights: np.ndarray | None, log_weights: np.ndarray 
 
 
 def proxied_means(task: Sum, weights: np.ndarray | None, log_weights: np.ndarray | None) -> np.ndarray | None:
-    columns = None if weights is None else np.column_stack([weights, np.ones(len(weights))])
+    columns, scales = None, np.ones(1)
+    if weights is not None:  # Tiny weights are raised, since their sums would underflow where their means do not.
+        columns = in_use(np.column_stack([weights, np.ones(len(weights))]), log_weights)
+        scales = np.ldexp(1.0, (-np.frexp(abs(columns[:, :-1]).max(axis=0))[1]).clip(0, 1000))
+        with np.errstate(over="ignore", invalid="ignore"):
+            columns[:, :-1] *= scales
     if (found := _scaled_sums(task, columns, log_weights, rescales=True)) is None:
         return None
     totals, _, is_unsure = found
     is_unsure |= abs(totals[:, -1]) < _FAINT
-    quotients = ratios(totals, weights is not None)
+    quotients = ratios(totals, weights is not None) / scales
     return _amended(quotients, is_unsure, lambda rows: means(task.exact_rows(rows), weights, log_weights))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hmlp.distances.matrices import matrices_of, matrix_of
 from hmlp.gate.arrays import Array, native
-from hmlp.kernels.approximate import checked_rtol
+from hmlp.kernels.approximate import NO_RTOL, split_rtol
 from hmlp.kernels.listed import listed_sums
 from hmlp.kernels.registry import describe
 from hmlp.kernels.routes import Call, row_logarithms, row_sums
@@ -110,7 +110,7 @@ def kernel_sum(
     mask: Any = None,
     blocks: Any = None,
     boxsize: Any = None,
-    rtol: float = 0,
+    rtol: float = NO_RTOL,
     **params: Any,
 ) -> Array:
     """The product of the kernel matrix with `weights`, without forming the matrix.
@@ -142,7 +142,8 @@ def kernel_sum(
         Each is a slice or an integer array. Only those pairs exist, and one that is listed twice counts twice.
     rtol : float, default 0
         Each row may be off by this much, times the sum of its terms' magnitudes. In up to three dimensions that
-        brings a large sum down to linear time. 0 gives the exact sum.
+        brings a large sum down to linear time. 0 gives the exact sum. A `kernel` function that takes a keyword
+        `rtol` gets it instead.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -162,7 +163,7 @@ def kernel_sum(
     >>> hmlp.kernel_sum([[1000.0]], [[0.0], [1.0]], [5.0, 7.0], normalize=True)
     array([7.])
     """
-    params, rtol = with_boxsize(params, boxsize), checked_rtol(rtol)
+    rtol, params = split_rtol(rtol, kernel, with_boxsize(params, boxsize))
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         factors, logs = checked_weights(X, Y, weights, log_weights, exclude_self, batch)
@@ -191,7 +192,7 @@ def kernel_logsumexp(
     *,
     mask: Any = None,
     boxsize: Any = None,
-    rtol: float = 0,
+    rtol: float = NO_RTOL,
     **params: Any,
 ) -> Any:
     """The logarithm of `kernel_sum`, which does not underflow however far the points are.
@@ -228,7 +229,7 @@ def kernel_logsumexp(
     >>> hmlp.kernel_logsumexp([[0.0], [1000.0]], [[0.0], [100.0]], gamma=1)
     array([      0., -810000.])
     """
-    params, rtol = with_boxsize(params, boxsize), checked_rtol(rtol)
+    rtol, params = split_rtol(rtol, kernel, with_boxsize(params, boxsize))
 
     def of(X: Array, Y: Array, batch: Batch | None, mask: Op | None) -> Array:
         _, logs = checked_weights(X, Y, None, log_weights, batch=batch)

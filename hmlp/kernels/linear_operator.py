@@ -3,22 +3,45 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hmlp.gate.arrays import as_array
-from hmlp.kernels.approximate import checked_rtol, finite_planes, proxied_matrix, sum_of, with_tolerance
+from hmlp.kernels.approximate import NO_RTOL, finite_planes, proxied_matrix, split_rtol, sum_of, with_tolerance
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
+from hmlp.kernels.terms import Kernel
+from hmlp.ops.graph import Graph
 from hmlp.pairs.measure import with_boxsize
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.points import point_sets
 from hmlp.pairs.results import rounded
+from hmlp.problem.sinks import Reduce
 from hmlp.reuse import reusing
 from hmlp.summation.blocks import Plan
+
+
+class _Snapshot:
+    """A copy of all that a kernel's values depend on."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._graphs, values = self._parts(kernel)
+        self._values = [np.array(value) for value in values]
+
+    def matches(self, kernel: Kernel) -> bool:
+        graphs, values = self._parts(kernel)
+        return graphs == self._graphs and all(
+            np.array_equal(old, new, equal_nan=True) for old, new in zip(self._values, values, strict=True)
+        )
+
+    @staticmethod
+    def _parts(kernel: Kernel) -> tuple[list[Graph], list[Any]]:
+        problem = kernel.problem(kernel.value(), Reduce((np.empty(kernel.shape[0], kernel.real),)))
+        ops = problem.algebra.fold.step, problem.algebra.finish
+        values = [*problem.algebra.fold.init, *problem.a.arrays, *problem.b.arrays]
+        return [op.graph for op in ops], values + [value for op in ops for value in op.values]
 
 
 class KernelOperator(LinearOperator):
@@ -38,7 +61,7 @@ class KernelOperator(LinearOperator):
         Added to the diagonal. Any other value than 0 needs m = n.
     rtol : float, default 0
         K is replaced by one fixed matrix, in which each entry is off by at most `rtol` times itself. The first
-        product prepares it, from the points as they are then.
+        product prepares it, and so does the next one after a change to the points or to what the kernel captured.
     boxsize, **params
         As for `kernel_matrix`.
 
@@ -55,6 +78,8 @@ class KernelOperator(LinearOperator):
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
     _rtol = 0.0  # Older pickles have none.
+    _is_exact = False  # Whether an approximation was found not to pay.
+    _prepared: tuple[Plan, _Snapshot] | None = None
 
     def __init__(
         self,
@@ -64,10 +89,10 @@ class KernelOperator(LinearOperator):
         *,
         shift: Any = 0,
         boxsize: Any = None,
-        rtol: float = 0,
+        rtol: float = NO_RTOL,
         **params: Any,
     ) -> None:
-        self._rtol = checked_rtol(rtol)
+        self._rtol, params = split_rtol(rtol, kernel, params)
         (X, Y), params = point_sets(X, Y), with_boxsize(params, boxsize)
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")
@@ -80,20 +105,24 @@ class KernelOperator(LinearOperator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out SciPy's private attributes, which differ between its versions, and what can be prepared again."""
-        return {name: value for name, value in vars(self).items() if name not in ("_xp", "_approximation")}
+        return {name: value for name, value in vars(self).items() if name not in ("_xp", "_is_exact", "_prepared")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         super().__init__(self.dtype, self.shape)
 
-    @cached_property
     def _approximation(self) -> Plan | None:
         """What stands for K, unless the exact matrix is as quick."""
-        if not self._rtol:
+        if not self._rtol or self._is_exact:
             return None
         given = self._X, self._Y, self._kernel, self._params
-        task = sum_of(with_tolerance(describe(*given)[0], self._rtol, self.dtype, False), *given)
-        return task and proxied_matrix(task)
+        kernel = describe(*given)[0]
+        if (prepared := self._prepared) and prepared[1].matches(kernel):
+            return prepared[0]
+        task = sum_of(with_tolerance(kernel, self._rtol, self.dtype, False), *given)
+        matrix = task and proxied_matrix(task)
+        self._is_exact, self._prepared = matrix is None, (matrix, _Snapshot(kernel)) if matrix else None
+        return matrix
 
     # From SciPy 1.18 on, each of the next four may get a stack of operands, along leading axes.
 
@@ -111,7 +140,7 @@ class KernelOperator(LinearOperator):
 
     def _product(self, operand: Any, axis: int, adjoint: bool) -> np.ndarray:
         given = self._X, self._Y, self._kernel, self._params
-        return _multiplied(*given, self._shift, self._approximation, operand, axis, adjoint)
+        return _multiplied(*given, self._shift, self._approximation(), operand, axis, adjoint)
 
 
 @reusing

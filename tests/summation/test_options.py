@@ -188,6 +188,35 @@ def test_the_operator_solves_and_pickles():
         np.testing.assert_array_equal(pickle.loads(stored) @ w, A @ w)
 
 
+def test_the_operator_follows_its_points_and_what_its_kernel_captured():
+    points, rates = Y.copy(), np.array([3.0])
+    kernel = lambda x, y: np.exp(-rates[0] * np.sum((x - y) ** 2))
+    A = hmlp.KernelOperator(points, kernel=kernel, rtol=RTOL)
+    with by_proxies() as plans:
+        for changed, factor in ((rates, 1), (rates, 3), (points, 0.5), (points, 1)):
+            changed *= factor
+            assert_within(A @ w, hmlp.kernel_matrix(points, gamma=rates[0]), w, RTOL)
+    assert len(plans) == 3
+
+
+@pytest.mark.parametrize("keywords", [{}, {"rtol": 0}, {"rtol": -2.0}])
+def test_a_function_that_takes_rtol_gets_it(keywords):
+    def kernel(x, y, rtol=0.5):
+        return 3 + rtol + x[0] * y[0]
+
+    points = Y[:9]
+    expected = (3 + keywords.get("rtol", 0.5) + np.outer(points[:, 0], points[:, 0])).sum(axis=1)
+    for each in (kernel, lambda x, y, **params: kernel(x, y, **params)):
+        np.testing.assert_allclose(hmlp.kernel_sum(points, kernel=each, **keywords), expected)
+        np.testing.assert_allclose(hmlp.kernel_logsumexp(points, kernel=each, **keywords), np.log(expected))
+        np.testing.assert_allclose(hmlp.KernelOperator(points, kernel=each, **keywords) @ np.ones(9), expected)
+        assert not hmlp.explain(hmlp.kernel_sum, points, kernel=each, **keywords).skips
+
+
+def test_means_of_tiny_weights():
+    assert_as_exact(by_proxies, Y + 10, Y, 1e-260 * w, gamma=1, normalize=True)
+
+
 @pytest.mark.parametrize(
     ("route", "keywords"),
     [
