@@ -1,14 +1,13 @@
 """Kernel sums to a tolerance, beside our exact sums, scikit-learn and FMM3D.
 
 An exact sum of a million points would take many minutes, so it is timed on a sample of the rows, and so is
-scikit-learn. Each of our times includes the tree and the plan.
+scikit-learn. Each of our times includes the tree and the plan. No time includes compilation.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ import hmlp
 from bench.harness import Comparison, Peer, Quantity, Race, Rows, peak_megabytes
 
 MILLION = 1_000_000
-SAMPLE = 512  # Rows. For so few, the exact sum takes all their pairs.
+SAMPLE = 512  # Rows.
 
 
 def thin_plate(x: np.ndarray, y: np.ndarray) -> float:
@@ -35,27 +34,38 @@ def cloud(n: int, d: int, dtype: str = "float64") -> tuple[np.ndarray, np.ndarra
     return rng.random((n, d)).astype(dtype), rng.standard_normal(n).astype(dtype)
 
 
-def within(rtol: float, X: np.ndarray, w: np.ndarray, kernel: Any, params: dict[str, Any]) -> Comparison:
-    """The promise itself, in the first rows."""
+def within(rtol: float, X: np.ndarray, w: np.ndarray, kernel: Any, params: dict[str, Any], rows: Any) -> Comparison:
+    """The promise itself. It takes all our sums, and exact ones that begin with those of `rows`."""
 
     def compare(ours: np.ndarray, exact: np.ndarray) -> bool:
         magnitude = kernel if isinstance(kernel, str) else lambda x, y: abs(kernel(x, y))
-        sizes = hmlp.kernel_sum(X[:SAMPLE], X, abs(w), magnitude, **params)
-        return bool((abs(ours[:SAMPLE] - exact[:SAMPLE]) <= rtol * sizes).all())
+        sizes = hmlp.kernel_sum(X[rows], X, abs(w), magnitude, **params)
+        return bool((abs(ours[rows] - exact[: len(sizes)]) <= rtol * sizes).all())
 
     return compare
 
 
-def beside_exact(d: int, kernel: Any, rtol: float, target: float, **params: Any) -> Race:
+def beside_exact(d: int, kernel: Any, rtol: float, target: float, count: int = SAMPLE, **params: Any) -> Race:
+    """The exact sum is timed on a sample of `count` rows, and that time is scaled to all of them.
+
+    They are a slab of the cloud. It is as dense as the whole, so the exact sum skips its zeros as it would there.
+    """
     X, w = cloud(MILLION, d)
-    hmlp.kernel_sum(X[:40_000], None, w[:40_000], kernel, rtol=rtol, **params)  # Compiles.
-    sample = partial(hmlp.kernel_sum, X[:SAMPLE], X, w, kernel, **params)
-    compare = within(rtol, X, w, kernel, params)
-    peer = Peer("exact", sample, target, compare, SAMPLE * MILLION, warm_up=sample, is_ours=True)
-    return Race(lambda: hmlp.kernel_sum(X, None, w, kernel, rtol=rtol, **params), [peer], MILLION**2, rounds=1)
+    rows = np.sort(abs(X[:, 0] - 0.25).argsort()[:count])
+    sample = partial(hmlp.kernel_sum, X[rows], X, w, kernel, **params)
+    peer = Peer(
+        "exact", sample, target, within(rtol, X, w, kernel, params, rows[:SAMPLE]), count * MILLION, is_ours=True
+    )
+    return Race(lambda: hmlp.kernel_sum(X, None, w, kernel, rtol=rtol, **params), [peer], MILLION**2, rounds=2)
+
+
+def gaussian(width: float) -> Race:
+    """Beside the exact sum, timed on a sample of the rows. If it builds a tree, they are enough to dwarf that."""
+    return beside_exact(2, "rbf", 1e-6, 100, max(SAMPLE, round(0.5 / width**2)), gamma=0.5 / width**2)
 
 
 def density(width: float) -> Race:
+    """scikit-learn is timed on a sample of the rows."""
     from sklearn import neighbors
 
     from hmlp.estimators import KernelDensity
@@ -88,17 +98,19 @@ def coulomb(eps: float, rtol: float, target: float) -> Race:
     return Race(ours, [Peer("FMM3D, one thread", theirs, target, compare, threads=1)], rounds=2)
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def growth(d: int, kernel: str, rtol: float, **params: Any) -> Quantity:
+    """The best of three turns at each size, so that neither time includes compilation."""
     X, w = cloud(MILLION, d)
-    call = lambda n: partial(hmlp.kernel_sum, X[:n], None, w[:n], kernel, rtol=rtol, **params)
-    small, large, _, again = (_seconds(call(n)) for n in (MILLION // 10, MILLION, MILLION // 10, MILLION // 10))
-    return Quantity(large / min(small, again), "× the time", at_most=13)
+    best = dict.fromkeys((MILLION // 10, MILLION), math.inf)
+    for turn in range(3):
+        for n in best:
+            start = time.perf_counter()
+            found = hmlp.kernel_sum(X[:n], None, w[:n], kernel, rtol=rtol, **params)
+            best[n] = min(best[n], time.perf_counter() - start)
+            if turn == 0:
+                exact = hmlp.kernel_sum(X[:64], X[:n], w[:n], kernel, **params)
+                assert within(rtol, X[:n], w[:n], kernel, params, slice(64))(found, exact), "our result is wrong"
+    return Quantity(best[MILLION] / best[MILLION // 10], "× the time", at_most=13)
 
 
 def memory(d: int, arguments: str) -> Quantity:
@@ -112,16 +124,12 @@ hmlp.kernel_sum(X[:30_000], None, w[:30_000], {arguments})
 def no_slower(n: int, d: int, kernel: Any, rtol: float, dtype: str = "float64", **params: Any) -> Race:
     X, w = cloud(n, d, dtype)
     call = partial(hmlp.kernel_sum, X, None, w, kernel, **params)
-    return Race(partial(call, rtol=rtol), [Peer("exact", call, 0.8, within(rtol, X, w, kernel, params), is_ours=True)])
+    compare = within(rtol, X, w, kernel, params, slice(SAMPLE))
+    return Race(partial(call, rtol=rtol), [Peer("exact", call, 0.8, compare, is_ours=True)])
 
 
 ROWS: Rows = {
-    **{
-        f"Gaussian, a million 2-D points, width {width}": partial(
-            beside_exact, 2, "rbf", 1e-6, 100, gamma=0.5 / width**2
-        )
-        for width in (0.002, 0.005, 0.02, 0.1, 0.5)
-    },
+    **{f"Gaussian, a million 2-D points, width {x}": partial(gaussian, x) for x in (0.002, 0.005, 0.02, 0.1, 0.5)},
     **{f"KernelDensity, 200,000 2-D points, width {width}": partial(density, width) for width in (0.002, 0.02, 0.5)},
     "Coulomb, 300,000 3-D points, as FMM3D's eps=1e-3": partial(coulomb, 1e-3, 3e-3, 1),
     "Coulomb, 300,000 3-D points, as FMM3D's eps=1e-6": partial(coulomb, 1e-6, 5e-6, 0.5),
