@@ -184,17 +184,13 @@ def _recorded(call: _Call, key: Hashable, inputs: list[Any], record: _Record) ->
 
 def _outputs(call: _Call) -> set[int]:
     """The ids of the arrays that the call may write to."""
-    given, found = dict(zip(_parameters(call.function), [*call.owners, *call.args], strict=False)), list[Any]()
-    given.update(call.options)
+    names = inspect.signature(call.function).parameters
+    given = {**dict(zip(names, [*call.owners, *call.args], strict=False)), **call.options}
+    found: list[Any] = []
     for name, value in given.items():
         if name == "out" or given.get(f"overwrite_{name}"):
             key_of(value, found)
     return set(map(id, found))
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
 
 
 def _bits(result: Any) -> Any:

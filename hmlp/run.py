@@ -53,13 +53,10 @@ def run(*problems: Problem) -> None:
 
 def ran_pruned(problem: Problem) -> bool:
     """Solves the problem if it pays to leave pairs out. For a caller that has a quicker way through all of them."""
-    if problem.mask is None and problem.clouds is None and type(problem.domain) is not Ranges:
-        return False
-    if _is_explaining.get():
+    may_skip = problem.mask is not None or problem.clouds is not None
+    if (may_skip or type(problem.domain) is Ranges) and _is_explaining.get():
         raise _Posed(problem)
-    if problem.mask is None and problem.clouds is None:
-        return False
-    if isinstance(problem.a.arrays[0], np.ndarray) and (plan := _pruning(problem)).run:
+    if may_skip and isinstance(problem.a.arrays[0], np.ndarray) and (plan := _pruning(problem)).run:
         plan.run()
         return True
     return False

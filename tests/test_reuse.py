@@ -15,6 +15,7 @@ import pytest
 import hmlp
 from hmlp import blas, reuse
 from hmlp.ops import trace
+from hmlp.ops.fingerprint import held_cautions
 from hmlp.tape import is_recording
 from tests.support.replays import agrees_with_a_first_call, as_a_first_call, outcome, replays_so_far
 
@@ -276,6 +277,13 @@ def test_the_sign_of_a_captured_zero_is_seen():
     assert signed(-0.0) == -1
 
 
+def test_complex_factors_that_become_zero_leave_their_matrices_unread():
+    A = np.full((2, 2), np.nan, complex)
+    for factor in [2j] * 5 + [0j]:
+        product = blas.gemm(np.array(factor), A, A, np.array(factor), A.copy())
+    assert (product == 0).all()
+
+
 def test_an_error_that_names_a_captured_float_names_the_present_one():
     def call(d):
         limit = d()
@@ -354,6 +362,15 @@ def test_a_call_that_warns_warns_every_time():
         with pytest.warns(UserWarning, match="the terms are bools") as caught:
             hmlp.gkmm("N", "N", A, A, dtype=int)
         assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_warning_that_was_held_back_from_earlier_calls_is_given():
+    A = np.ones((2, 2), bool)
+    with held_cautions():
+        for _ in range(5):
+            hmlp.gkmm("N", "N", A, A, dtype=int)
+    with pytest.warns(UserWarning, match="the terms are bools"):
+        hmlp.gkmm("N", "N", A, A, dtype=int)
 
 
 def test_numpys_error_modes_hold_in_a_replay():

@@ -18,6 +18,7 @@ import numpy as np
 from hmlp.ops import code, kinds
 from hmlp.ops.errors import warn
 from hmlp.ops.limits import CACHED_TRACES, MAX_TUPLE
+from hmlp.tape import refuse_replay
 
 T = TypeVar("T")
 Caution = tuple[str, type[Warning]]
@@ -154,4 +155,5 @@ def caution(message: str, category: type[Warning] = UserWarning) -> None:
     if cautions is None:
         warn(message, category)
     else:
+        refuse_replay("it would warn another caller")
         cautions.append((message, category))

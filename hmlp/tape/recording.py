@@ -6,7 +6,7 @@ import operator
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -110,7 +110,15 @@ class Tape:
 
     def errstate(self) -> np.errstate:
         """To enclose the call, so that steps can tell which of NumPy's error modes it has set."""
-        return np.errstate(all=_UNTOUCHED, call=lambda *error: None)  # type: ignore[arg-type]
+        return np.errstate(all=_UNTOUCHED, call=self._on_float_error)  # type: ignore[arg-type]
+
+    def _on_float_error(self, kind: str, flags: int) -> None:
+        """A step meets its error again in a replay, under the caller's mode. Other arithmetic is not done again.
+
+        Underflow there is let pass: NumPy is silent about it by default, and it tells the caller nothing.
+        """
+        if not self.is_in_step and kind != "underflow":
+            self.refuse(f"NumPy may report {kind} outside any step")
 
     def refuse(self, reason: str) -> NoReturn:
         if self.script.is_finished:
@@ -133,9 +141,7 @@ class Tape:
             if id(value) in arrays:
                 script.guard("{} is {}", name, arrays[id(value)]._name)
             else:
-                for other in arrays.values():
-                    if _layout(other._value) == _layout(value):
-                        script.guard("{} is not {}", name, other._name)
+                self._guard_distinct(name, value, arrays.values())
                 is_output = id(value) in outputs
                 if value.dtype.hasobject or (is_output and _span(value) > MAX_COPIED_BYTES):
                     self.refuse("an array cannot be copied")
@@ -152,6 +158,7 @@ class Tape:
         if function is np.may_share_memory and self._are_apart(*args[:2]):
             return False
         line = self.script.call(function, list(map(self._source, args)), {k: self._source(options[k]) for k in options})
+        is_allocation = function in (np.empty, filled) and not tracked_in(args[0])  # Of a shape that cannot change.
         args, options = self._unwrapped((tuple(args), dict(options)))
         self.is_in_step = True
         try:
@@ -171,7 +178,7 @@ class Tape:
         if function in _VIEWS:  # It has made a copy, whose shape may follow from a tracked index.
             is_regular = len(tracked) == 1 and tracked[0]._value is args[0] and type(tracked[0]) is TrackedArray
         else:
-            is_regular = type(function) is np.ufunc or function in (np.empty, filled, *OPERATORS)
+            is_regular = is_allocation or type(function) is np.ufunc or function in OPERATORS
         return self._result(line.target, result, tracked, is_regular)
 
     def launch(
@@ -233,9 +240,17 @@ class Tape:
             self.refuse("it works on several threads")
         if self.script.guards_late:
             self.refuse("it looks at the data after it has written to the caller's arrays")
-        if self.refusal or len(self.script) > MAX_LINES:
+        if self.refusal:
+            self.refuse(self.refusal)
+        if len(self.script) > MAX_LINES:
             self.refuse("it takes too many steps")
         return tracked
+
+    def _guard_distinct(self, name: str, array: np.ndarray, others: Iterable[Tracked]) -> None:
+        """Code may ask whether two arrays are one, and `is` tells the tape nothing."""
+        for other in others:
+            if type(other) is TrackedArray and _layout(other._value) == _layout(array):
+                self.script.guard("{} is not {}", name, other._name)
 
     def _is_output(self, x: Any) -> bool:
         return type(x) is TrackedArray and root_of(x)._name in self._outputs
@@ -297,6 +312,7 @@ class Tape:
         script.guard("type({}) is {}", name, script.constant(cls))
         if cls is np.ndarray:
             script.guard("({0}.dtype, {0}.shape, {0}.strides) == {1}", name, script.constant(_layout(value)))
+            self._guard_distinct(name, value, tracked)
             return TrackedArray(self, name, value)
         if cls is float or isinstance(value, np.generic):
             return TrackedScalar(self, name, value)

@@ -59,6 +59,13 @@ class Tracked:
     def __bool__(self) -> bool:
         return self._tape.call(bool, (self,))
 
+    def __eq__(self, other: object) -> bool:
+        """Python would compare by identity, and so answer without a guard."""
+        return self._tape.call(operator.eq, (self, other))
+
+    def __hash__(self) -> int:
+        return hash(self._tape.pinned(self))
+
     def __repr__(self) -> str:
         return repr(self._tape.pinned(self))
 
@@ -98,9 +105,6 @@ class TrackedScalar(_Numeric):
     """A float of Python's or a NumPy scalar."""
 
     __slots__ = ()
-
-    def __hash__(self) -> int:
-        return hash(self._tape.pinned(self))
 
 
 class TrackedArray(_Numeric):

@@ -77,7 +77,19 @@ def on_another_thread(x, t):
         return pool.submit(np.negative, x).result()
 
 
+def in_a_shape_from_the_data(x, t):
+    return x + len(full(((x > 0).sum(),), 0, float))
+
+
+def after_a_step_that_may_give_its_argument(x, t):
+    return x if step(lambda y: y if y.any() else y.copy())(x) is x else -x
+
+
 REPLAYED = [
+    in_a_shape_from_the_data,
+    after_a_step_that_may_give_its_argument,
+    lambda x, t: x if step(lambda y: complex(y[0]))(x) == 0 else -x,
+    lambda x, t: x if step(lambda y: complex(y[0]))(x) != 0 else -x,
     by_a_step,
     by_a_step_that_may_give_none,
     into_a_new_array,
@@ -95,6 +107,8 @@ REFUSED = [
     after_an_error,
     hidden_from_a_step,
     on_another_thread,
+    lambda x, t: x if step(lambda y: complex(y[0]))(x) in {0} else -x,
+    lambda x, t: x + np.float32(1e300),
     lambda x, t: np.zeros(3),
     lambda x, t: bytearray(3),
     lambda x, t: x * np.asarray(x).sum(),
