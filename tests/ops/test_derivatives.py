@@ -66,7 +66,7 @@ def test_first_and_second_derivatives(name):
     assert checked
 
 
-M = np.random.default_rng(0).normal(size=(7, 7))
+M = np.random.default_rng(0).normal(size=(5, 5))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ M = np.random.default_rng(0).normal(size=(7, 7))
         lambda x: np.prod(x) + x.max() * x.min(),
         lambda x: np.linalg.norm(M @ np.tanh(M.T @ x), 3),
         lambda x: x[1:] @ x[:-1] + x[::-1] @ x + x[2] * np.sum(np.concatenate([x[:2], x * x])),
-        lambda x: np.interp(x[0], np.linspace(-3, 3, 7), x) + np.sum(np.where(x > 0, np.log(x), x * x)),
+        lambda x: np.interp(x[0], np.linspace(-3, 3, 5), x) + np.sum(np.where(x > 0, np.log(x), x * x)),
         lambda x: np.sum(x) + np.sum(np.ones_like(x) * x[0] ** 2),
     ],
 )
