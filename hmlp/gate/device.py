@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from hmlp.gate import bfloat16
+from hmlp.gate.host import refuse_gradient
 
 
 def library() -> ModuleType:
@@ -45,6 +46,7 @@ def wait_if_borrowing() -> None:
 
 def adopt(x: Any, name: str) -> Any:
     """A CUDA array of any library as a CuPy array on the same memory. Its own library widens bfloat16 first."""
+    refuse_gradient(x, name)
     if bfloat16.is_bfloat16(x):
         x = x.float() if bfloat16.is_tensor(x) else x.astype("float32")
     if not isinstance(x, library().ndarray):

@@ -52,8 +52,8 @@ class Jax:
         return jax.typeof(tensor).weak_type
 
     def readable(self, tensor: Any, name: str) -> tuple[Any, np.dtype]:
-        if not isinstance(tensor, jax.core.Tracer) and any(device.platform != "cpu" for device in tensor.devices()):
-            raise TypeError(f"{name} is on an accelerator, but hmlp.jax runs on the CPU; move it with jax.device_put")
+        if not isinstance(tensor, jax.core.Tracer):
+            autodiff.require_cpu(tensor, name)
         tensor = tensor.astype(jnp.float32) if tensor.dtype == jnp.bfloat16 else tensor
         if not isinstance(tensor.dtype, np.dtype) or tensor.dtype.kind not in "biufc" or tensor.dtype.isbuiltin != 1:
             raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to a bool, integer, float or complex dtype")
@@ -63,7 +63,7 @@ class Jax:
         return dtype
 
     def of_numpy(self, array: np.ndarray) -> Any:
-        return jnp.asarray(array)
+        return jax.device_put(array, jax.devices("cpu")[0])
 
     def constant(self, tensor: Any, name: str) -> np.ndarray:
         if isinstance(tensor, jax.core.Tracer):

@@ -13,7 +13,6 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from hmlp.gradients import interface
 from hmlp.torch.library import LIBRARY
 
-
 _CONSTANTS = ("boxsize", "blocks", "k", "p", "degree", "nu", "init_v", "init_c")  # Their contents shape the graph.
 
 

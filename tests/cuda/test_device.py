@@ -636,3 +636,31 @@ def test_masks_and_boxes():
     options = {"mask": mask, "boxsize": [1, np.inf, 2]}
     found = hmlp.kernel_sum(on_device, None, cp.asarray(weights), **options)
     assert_allclose(found.get(), hmlp.kernel_sum(X, None, weights, **options))
+
+
+def test_bfloat16_is_widened_on_the_device(torch):
+    X = torch.arange(12, device="cuda").reshape(4, 3).bfloat16()
+    assert_array_equal(hmlp.cdist(X).get(), hmlp.cdist(X.float()).get(), strict=True)
+
+
+def test_gradients_refuse_a_tensor_on_the_device(torch):
+    X = torch.ones(4, 3, device="cuda", requires_grad=True)
+    with pytest.raises(TypeError, match="X is on cuda:0, but hmlp.torch runs on the CPU"):
+        hmlp.torch.cdist(X)
+    with pytest.raises(TypeError, match="X.*gradient"):
+        hmlp.cdist(X)
+
+
+def test_gradients_in_jax_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() == "cpu":
+        pytest.skip("JAX was installed without CUDA")
+    X, total = jax.numpy.eye(3), lambda X: hmlp.jax.cdist(X, np.zeros((1, 3))).sum()
+    for function in (total, jax.grad(total), jax.jit(total)):
+        with pytest.raises((TypeError, jax.errors.JaxRuntimeError), match="hmlp.jax runs on the CPU"):
+            jax.block_until_ready(function(X))
+    X = jax.device_put(X, jax.devices("cpu")[0])
+    for function in (jax.grad(total), jax.jit(jax.grad(total))):
+        assert function(X).devices() == X.devices()
+        assert_allclose(function(X), np.eye(3))
