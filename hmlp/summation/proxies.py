@@ -25,6 +25,7 @@ TRANSFER_TIME = 0.2  # Nanoseconds for one point, one proxy and one column of we
 
 _RUN = 128  # Points whose polynomials are evaluated together.
 _TASK = 1 << 14  # Points.
+_COLUMNS = 8  # Of weights, in one compiled call. Ctrl-C waits for that.
 
 
 def chebyshev_nodes(order: int) -> np.ndarray:
@@ -151,7 +152,10 @@ class _Passage:
         up: bool,
     ) -> None:
         runs = np.maximum(self._begin[grids], points.start), np.minimum(self._end[grids], points.stop)
-        _transfer(self._points, _TABLES, *runs, *[x[grids] for x in self._cells], starts, of_points, of_proxies, up)
+        cells = [x[grids] for x in self._cells]
+        for first in range(0, len(of_points), _COLUMNS):
+            columns = slice(first, first + _COLUMNS)
+            _transfer(self._points, _TABLES, *runs, *cells, starts, of_points[columns], of_proxies[columns], up)
 
 
 def _places(low: np.ndarray, high: np.ndarray, orders: np.ndarray) -> np.ndarray:
