@@ -146,6 +146,9 @@ class Neighbors:
     (array([[1.]]), array([[1]]))
     >>> index.radius([[0, 0]], 5).indices.tolist()
     [0, 1]
+    >>> index.add([[9, 9]])
+    >>> len(index), index.knn([[9, 8]])
+    (4, (array([[1.]]), array([[3]])))
     """
 
     __module__ = "hmlp"  # Pickles name the class by its public path.
@@ -188,14 +191,6 @@ class Neighbors:
         ----------
         Y : array_like of shape (n, d)
             Of a dtype whose values the index's own holds exactly. After an error the index is as it was.
-
-        Examples
-        --------
-        >>> import hmlp
-        >>> index = hmlp.Neighbors([[0, 0], [3, 4]])
-        >>> index.add([[6, 8]])
-        >>> len(index), index.knn([[6, 7]])
-        (3, (array([[1.]]), array([[2]])))
         """
         if len(points := like(self._index.form, Y, self._index.metric)):
             self._index.add(points)

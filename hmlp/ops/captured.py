@@ -121,7 +121,7 @@ class Whole(NDArrayOperatorsMixin):
     __torch_function__ = staticmethod(torch_function)
 
     def __getattr__(self, name: str) -> Any:
-        if self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
+        if name[:1] != "_" and self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
             return method
         if name in ("real", "imag"):
             return getattr(np, name)(self)

@@ -90,7 +90,7 @@ class Symbol(Value):
     __torch_function__ = staticmethod(torch_function)
 
     def __getattr__(self, name: str) -> Any:
-        if self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
+        if name[:1] != "_" and self._recorder.tensors and (method := self._recorder.tensors.method(self, name)):
             return method
         if name == "dtype" and self._kind not in WEAK:
             return self._recorder.shown(COMPUTED[self._kind])

@@ -59,7 +59,7 @@ def test_the_other_reductions():
 
 
 def test_a_histogram_of_more_blocks_than_run_at_once(monkeypatch):
-    monkeypatch.setattr(function, "_ALL_BINS", 20)
+    monkeypatch.setattr(function, "ALL_BINS", 20)
     found = pairwise(squared, X, None, Histogram([0, 1, 3, 20]), blocks=MIXED)
     assert_array_equal(found, np.histogram(D, [0, 1, 3, 20], weights=C)[0], strict=True)
 

@@ -166,7 +166,7 @@ def test_members_that_go_alone_keep_their_numbers(reduce, batch):
     options = {"mask": lambda i, j, batch: (j + batch) % 3 > 0, "boxsize": 0.75}
     together = hmlp.pairwise(f, X, Y, reduce, **options), hmlp.knn(X, Y, 1, spelt, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hmlp.programs.batches._WORTH_A_TREE", 1)
+        patch.setattr("hmlp.programs.batches.WORTH_A_TREE", 1)
         alone = hmlp.pairwise(f, X, Y, reduce, **options), hmlp.knn(X, Y, 1, spelt, **options)
     for ours, expected in zip(alone, together, strict=True):
         assert type(ours) is type(expected)
