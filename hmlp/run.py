@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hmlp.gate.arrays import Array
+from hmlp.gate.arrays import Array, is_host
 from hmlp.gate.overlap import coincide, detached
 from hmlp.gkmx import engine
 from hmlp.gkmx.progress import counted_as, tracking
@@ -17,6 +17,7 @@ from hmlp.ops.graph import Algebra, Native, Op
 from hmlp.problem.domains import Ranges
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Problem
+from hmlp.pruning.cells import by_cells
 from hmlp.pruning.plan import Pruning, obstacle, pruning
 from hmlp.pruning.shuffle import shuffled
 from hmlp.tape.steps import watching
@@ -84,7 +85,7 @@ def _without_masks(problems: Sequence[Problem]) -> Iterator[Problem]:
         if problem.mask is None:
             yield problem
         else:
-            folded = folded_in(problem)
+            folded = folded_in(problem if is_host(problem.a.arrays[0]) else by_cells(problem, run))
             yield folded._replace(algebra=algebras.setdefault(id(problem.algebra), folded.algebra))
 
 

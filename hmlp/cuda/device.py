@@ -11,7 +11,7 @@ from hmlp.cuda.source import OPTIONS, Specialization, generate
 from hmlp.cuda.tiling import Limits
 from hmlp.gate.arrays import Array
 from hmlp.gate.device import adopt, library
-from hmlp.gate.overlap import distinct
+from hmlp.gate.outputs import uploaded
 
 _MODULES = 256  # Compiled kernels that stay loaded.
 
@@ -22,7 +22,7 @@ def captured(array: Any, dtype: np.dtype) -> Array:
     if 0 in array.shape:
         return cupy.zeros((1,) * array.ndim, dtype)
     if isinstance(array, np.ndarray):
-        return cupy.broadcast_to(cupy.asarray(np.asarray(distinct(array, array.ndim), dtype)), array.shape)
+        return uploaded(array, dtype)
     array = adopt(array, "an array that an op captures")
     if array.device.id != (here := cupy.cuda.Device().id):
         raise ValueError(f"an op captures an array on GPU {array.device.id}, but the operands are on GPU {here}")
@@ -39,21 +39,32 @@ def limits(device: int) -> Limits:
     )
 
 
+class Module:
+    """A kernel's functions, loaded on the current device."""
+
+    def __init__(self, kernel: Specialization) -> None:
+        cuda = library().cuda
+        # RawModule would add -ftz=true, which flushes subnormals to zero.
+        binary, _ = cuda.compiler.compile_using_nvrtc(generate(kernel), OPTIONS, cache_in_memory=True)
+        self._kernel, self._loaded, self._functions = kernel, cuda.Module(), dict[str, Any]()
+        self._loaded.load(binary)
+
+    def launch(self, name: str, blocks: int, argument: np.ndarray) -> None:
+        """Queues the function on the current stream."""
+        shared_bytes = 0 if name == "conclude" else self._kernel.shared_bytes
+        if name not in self._functions:
+            driver, function = library().cuda.driver, self._loaded.get_function(name)
+            driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+            self._functions[name] = function
+        self._functions[name]((blocks,), (self._kernel.tiling.threads,), (argument,), shared_bytes)
+
+
 @functools.lru_cache(_MODULES)
-def module(kernel: Specialization, device: int) -> Any:
-    """The kernel, loaded on the current device, whose number is `device`."""
-    cuda = library().cuda
-    # RawModule would add -ftz=true, which flushes subnormals to zero.
-    binary, _ = cuda.compiler.compile_using_nvrtc(generate(kernel), OPTIONS, cache_in_memory=True)
-    loaded = cuda.Module()
-    loaded.load(binary)
-    return loaded
+def module(kernel: Specialization, device: int) -> Module:
+    """`device` is the number of the current one."""
+    return Module(kernel)
 
 
-def launch(loaded: Any, name: str, blocks: int, threads: int, shared_bytes: int, cells: list[int]) -> None:
-    """Queues one function of a module on the current stream. Its argument is a struct of 8-byte cells."""
-    driver = library().cuda.driver
-    function = loaded.get_function(name)
-    driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-    words = np.array([cell % 2**64 for cell in cells], np.uint64)
-    function((blocks,), (threads,), (words.view([("cells", np.uint64, len(cells))]),), shared_bytes)
+def argument(cells: list[int]) -> np.ndarray:
+    """A struct of 8-byte cells."""
+    return np.array([cell % 2**64 for cell in cells], np.uint64).view([("cells", np.uint64, len(cells))])

@@ -78,6 +78,9 @@ _FLOAT = _ANY | {
 }
 _EXPRESSIONS = {"b": _INTEGER | {"invert": "!{0}"}, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT}
 
+# The inputs that are not members of tuples.
+_INDICES = {"i": "i", "j": "j", "p": "p", "batch": "where.batch", "block": "where.block"}
+
 # Instructions, roughly, for each 4 bytes of width. Anything else takes one.
 _COSTS = {
     **dict.fromkeys(("input", "const", "param", "index", "bitcast", "absolute", "negative"), 0),
@@ -111,16 +114,22 @@ def tuple_type(dtypes: Iterable[np.dtype]) -> str:
     return f"Tuple<{', '.join(map(scalar_type, dtypes))}>"
 
 
+@lru_cache(1024)
+def _captured(graph: Graph) -> dict[int, Node]:
+    """A node for each captured value that the graph reads, in order."""
+    return {node.attr: node for node in graph.nodes if node.op in ("param", "load")}
+
+
 def cells(graph: Graph) -> dict[int, int]:
-    """For each captured value that the graph reads, in order, how many 8-byte cells describe it."""
+    """How many 8-byte cells describe each of those."""
     # A scalar is its bits. An array is its address and a stride for each axis: one cell for each argument.
-    return {node.attr: max(len(node.args), 1) for node in graph.nodes if node.op in ("param", "load")}
+    return {attr: max(len(node.args), 1) for attr, node in _captured(graph).items()}
 
 
 def encode(op: Op, resident: Callable[[Any, np.dtype], Any]) -> list[int]:
     """The cells of the op's values. `resident` gives a captured array on the device, in a dtype."""
     encoded: list[int] = []
-    for attr, node in {n.attr: n for n in op.graph.nodes if n.op in ("param", "load")}.items():
+    for attr, node in _captured(op.graph).items():
         if node.op == "param":
             encoded.append(_bits(node.dtype.type(op.values[attr])))
         else:
@@ -172,8 +181,7 @@ def _expression(node: Node, graph: Graph, places: Mapping[int, int]) -> str:
     match node.op:
         case "input":
             parameter = node.attr.rstrip("0123456789")
-            member = node.attr.removeprefix(parameter)
-            return f"get<{member}>({parameter})" if member else parameter
+            return _INDICES.get(parameter) or f"get<{node.attr.removeprefix(parameter) or 0}>({parameter})"
         case "const":
             bits = _bits(node.dtype.type(node.attr)) if node.dtype.kind in "bf" else node.attr % 2**64
             return f"bitcast<{kind}>({bits:#x}ull)"

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 from importlib.resources import files
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from hmlp.cuda import lower
-from hmlp.cuda.tiling import Tiling
+from hmlp.cuda.tiling import BOX, Tiling
 from hmlp.ops.graph import Graph
 
 # Only `fma` nodes fuse, subnormals are kept, and division and square roots round correctly.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 
-_UNROLL_BUDGET = 2200  # Instructions in the interior loop, which must stay in the instruction cache.
+_UNROLL_BUDGET = 2200  # Instructions in a loop, which must stay in the instruction cache.
+
+_FILES = {"reduce": ("totals", "reduce"), "weigh": ("totals", "weigh")}  # Any other sink is the one file of its name.
 
 _STEP = {"v": "State", "a": "ElementA", "b": "ElementB", "p": "i64"}
-_INDICES = {"i": "i64", "p": "i64", "batch": "i64"}
+_ELEMENT = {"i": "i64", "p": "i64", "where": "Place"}
 # The ops that the template calls, with their parameters.
 _SIGNATURES: dict[str, dict[str, str]] = {
-    "prepare_a": {"x": "RawA", **_INDICES},
-    "prepare_b": {"x": "RawB", **_INDICES},
+    "prepare_a": {"x": "RawA", **_ELEMENT},
+    "prepare_b": {"x": "RawB", **_ELEMENT},
     "init_v": {},
     "identity_v": {},
     "step": _STEP,
     "shortcut": _STEP,
-    "hazard": {"x": "Tuple<ElementA>"},
+    "hazard": {"x": "ElementA"},
     "merge_v": {"c": "State", "x": "State"},
-    "finish": {"v": "State", "i": "i64", "j": "i64", "batch": "i64"},
+    "finish": {"v": "State", "i": "i64", "j": "i64", "where": "Place"},
     "init_c": {},
     "identity_c": {},
-    "step_c": {"c": "Running", "x": "Value", "j": "i64"},
+    "step_c": {"c": "Running", "x": "Value", "b": "Input", "i": "i64", "j": "i64", "p": "i64", "where": "Place"},
+    "merge_runs": {"c": "Running", "x": "Running"},
     "merge_c": {"c": "Total", "x": "Total"},
 }
 # The template names these even where it never runs them.
@@ -40,7 +44,7 @@ _OPTIONAL_C = {"identity_c": "Running", "merge_c": "Total"}
 
 
 class Access(NamedTuple):
-    """How arrays of one shape are read or written."""
+    """How arrays of one shape are read or written. There may be none."""
 
     dtypes: tuple[np.dtype, ...]
     lanes: int = 1  # Elements in one load or store.
@@ -51,46 +55,64 @@ class Specialization(NamedTuple):
     """All that the source depends on."""
 
     graphs: tuple[tuple[str, Graph], ...]  # By their names in the template, in the order of their values.
+    sink: str
     a: Access
     b: Access
     out: Access
-    start: Access | None
+    start: Access
+    inputs: Access  # The sink's.
     axes: int  # Of the batch.
     depth: int  # k, where it is compiled in; else 0.
     tiling: Tiling  # Only whether `split_k` exceeds 1 matters, and `split_n` not at all.
     late_start: bool  # Whether the fold runs from its identity, and the initial value is merged in after.
+    is_ranged: bool
+    is_banded: bool
+    shared_bytes: int
+    shared_bins: int
 
 
 def generate(kernel: Specialization) -> str:
     """CUDA C++ that defines `product`, and `partial` and `conclude` where the work may be split."""
-    folder = files("hmlp.cuda")
-    template = "\n".join((folder / f"{name}.cuh").read_text() for name in ("scalars", "operands", "kernel"))
+    folder, sink = files("hmlp.cuda") / "template", _FILES.get(kernel.sink, (kernel.sink,))
+    names = ("scalars", "arguments", "domain", "operands", "worker", *sink, "kernel")
+    template = "\n".join((folder / f"{name}.cuh").read_text() for name in names)
     return template.replace("// @constants", _constants(kernel)).replace("// @ops", _ops(kernel))
+
+
+def _turns(instructions: int, most: int) -> int:
+    """How often a loop with so long a body is unrolled."""
+    return min(most, 1 << max(0, (_UNROLL_BUDGET // max(1, instructions)).bit_length() - 1))
 
 
 def _constants(kernel: Specialization) -> str:
     graphs, tiling = dict(kernel.graphs), kernel.tiling
-    counts = [len(access.dtypes) if access else 0 for access in (kernel.a, kernel.b, kernel.out, kernel.start)]
-    loop = tiling.tile_m * tiling.tile_n * max(1, lower.cost(graphs.get("shortcut", graphs["step"])))
-    sizes = ("block_m", "block_n", "tile_m", "tile_n", "step", "stages", "resident")
+    costs, outputs = {name: max(1, lower.cost(graph)) for name, graph in graphs.items()}, tiling.tile_m * tiling.tile_n
+    counts = [len(access.dtypes) for access in (kernel.a, kernel.b, kernel.out, kernel.start, kernel.inputs)]
+    sizes = ("block_m", "block_n", "tile_m", "tile_n", "tile_r", "step", "stages", "resident")
     numbers = {name.upper(): getattr(tiling, name) for name in sizes} | {
-        "UNROLL": min(tiling.step, 1 << max(0, (_UNROLL_BUDGET // loop).bit_length() - 1)),
+        "UNROLL": _turns(outputs * costs.get("shortcut", costs["step"]), tiling.step),
+        "UNROLL_R": _turns(tiling.tile_m * tiling.tile_r * costs.get("step_c", 1), 8),
         "NO_FAULT": sum(len(graph.faults) for graph in graphs.values()),
         "DEPTH": kernel.depth,
         "AXES": kernel.axes,
-        "B_VIEW": counts[0],
-        "OUT_VIEW": sum(counts[:2]),
-        "START_VIEW": sum(counts[:3]),
-        "VIEWS": sum(counts),
+        **dict(zip(("B_VIEW", "OUT_VIEW", "START_VIEW", "INPUT_VIEW", "VIEWS"), accumulate(counts), strict=True)),
         "VALUES": sum(sum(lower.cells(graph).values()) for graph in graphs.values()),
         "OUT_LANES": kernel.out.lanes,
+        "SHARED_BYTES": kernel.shared_bytes,
+        "SHARED_BINS": kernel.shared_bins,
+        "BOX": BOX,
     }
     switches = {
-        "HAS_START": kernel.start is not None,
+        "HAS_START": bool(kernel.start.dtypes),
+        "HAS_INPUT": bool(kernel.inputs.dtypes),
         "LATE_START": kernel.late_start,
         "SHORTCUT": "shortcut" in graphs,
         "SPLITS_K": tiling.split_k > 1,
-        "REDUCES": "step_c" in graphs,
+        "RANGED": kernel.is_ranged,
+        "BANDED": kernel.is_banded,
+        "WALKS": kernel.sink != "store" or kernel.is_ranged,  # Or else a block of threads has one tile.
+        # Whether a tile with all its columns gets code of its own.
+        "UNROLLS_TWICE": outputs * (costs["finish"] + costs.get("step_c", 0)) <= _UNROLL_BUDGET,
         "ORDERED": "merge_c" not in graphs,
         "WIDENS": "merge_c" in graphs and graphs["merge_c"].dtypes != graphs["step_c"].dtypes,
     }
@@ -103,9 +125,12 @@ def _ops(kernel: Specialization) -> str:
     tuples = {
         "RawA": kernel.a.dtypes,
         "RawB": kernel.b.dtypes,
+        "ElementA": graphs["prepare_a"].dtypes,
+        "ElementB": graphs["prepare_b"].dtypes,
         "State": graphs["step"].dtypes,
-        "Start": kernel.start.dtypes if kernel.start else graphs["step"].dtypes,
+        "Start": kernel.start.dtypes or graphs["step"].dtypes,
         "Value": graphs["finish"].dtypes,
+        "Input": kernel.inputs.dtypes or (np.dtype(bool),),
         "Out": kernel.out.dtypes,
     }
     optional = _OPTIONAL
@@ -116,8 +141,6 @@ def _ops(kernel: Specialization) -> str:
         }
         optional = optional | _OPTIONAL_C
     lines = [f"using {name} = {lower.tuple_type(dtypes)};" for name, dtypes in tuples.items()]
-    for side in "ab":
-        lines.append(f"using Element{side.upper()} = {lower.scalar_type(graphs[f'prepare_{side}'].dtypes[0])};")
     cell = fault = 0
     for name, graph in graphs.items():
         lines.append(lower.function(name, graph, _SIGNATURES[name], cell, fault))
@@ -126,16 +149,15 @@ def _ops(kernel: Specialization) -> str:
     for name, result in optional.items():
         if name not in graphs:
             lines.append(f"template <class... Unused> DEVICE {result} {name}(Unused&&...) {{ return {{}}; }}")
-    return "\n".join([*lines, _side("A", kernel.a, "0", "m"), _side("B", kernel.b, "B_VIEW", "n")])
+    return "\n".join([*lines, _side("A", kernel.a, "0"), _side("B", kernel.b, "B_VIEW")])
 
 
-def _side(name: str, access: Access, view: str, width: str) -> str:
+def _side(name: str, access: Access, view: str) -> str:
     return f"""struct Side{name} {{
     using Raw = Raw{name};
     using Element = Element{name};
     static constexpr int VIEW = {view}, LANES = {access.lanes:d}, ALONG_DEPTH = {access.along_columns:d};
-    static DEVICE i64 width(const Args& args) {{ return args.{width}; }}
-    static DEVICE Element prepare(const Args& args, int& fault, Raw x, i64 i, i64 p, i64 batch) {{
-        return prepare_{name.lower()}(args, fault, x, i, p, batch).head;
+    static DEVICE Element prepare(const Args& args, int& fault, Raw x, i64 i, i64 p, Place where) {{
+        return prepare_{name.lower()}(args, fault, x, i, p, where);
     }}
 }};"""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Tiling(NamedTuple):
     resident: int = 1  # Blocks that must fit on a multiprocessor together, which caps their registers.
     split_k: int = 1  # The most parts that the depth is cut into. A second pass merges them.
     split_n: int = 1  # The same for the columns of a reduction.
+    tile_r: int = 1  # The columns of a second product that one thread has at a time.
 
     @property
     def threads(self) -> int:
@@ -47,6 +49,12 @@ class Work(NamedTuple):
     ordered_k: bool  # Whether the terms must be folded in order.
     ordered_n: bool
     cost: int  # The instructions that the kernel's code spends on each accumulator.
+    sink: str = "store"
+    extent: int = 1  # The sink's columns, the length of its lists, or its bins.
+    value_bytes: int = 0  # Of what it gets for a pair,
+    input_bytes: int = 0  # of an element of its inputs,
+    running_bytes: int = 0  # and of a reduction's state before it is widened.
+    walks: bool = False  # Whether a block of threads takes several tiles in turn.
 
 
 _THREAD_REGISTERS = 255  # The most that an instruction can name.
@@ -54,18 +62,57 @@ _SPARE_REGISTERS = 24  # For addresses, counters and the op's temporaries.
 _GRID_BLOCKS = 2**31 - 1
 
 
+BOX = 8  # The hits of one row that may wait in shared memory, in a search.
+_ENTRY_BYTES = 16  # Of a hit.
+_MOST_SHARED_BINS = 2048
+
+
+def group_of(size: int, tile: int) -> int:
+    """A thread's adjacent elements of that size, as `GROUP_OF` in arguments.cuh."""
+    return min(tile, {1: 4, 2: 4, 4: 4, 8: 2}.get(size, 1))
+
+
+def shared_bins(work: Work) -> int:
+    """The bins that a block of a tally has for itself. Few sizes, so that few kernels are compiled."""
+    if work.sink != "tally" or work.extent > _MOST_SHARED_BINS:
+        return 0
+    return 256 if work.extent <= 256 else _MOST_SHARED_BINS
+
+
+def _aligned(size: int) -> int:
+    return 16 * ceil(size / 16)
+
+
 def shared_bytes(tiling: Tiling, work: Work) -> int:
-    """The shared memory of a block: both padded panels, used again for the rows' totals at the end."""
-    panels = 0
-    for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
-        pitch = block + min(tile, 2 if size > 4 else 4)
-        panels += tiling.stages * 16 * ceil(tiling.step * pitch * size / 16)
-    return max(panels, tiling.block_m * work.total_bytes if tiling.block_n > tiling.tile_n else 0)
+    """The shared memory of a block: both padded panels, and then the sink's `Shared`."""
+    sides = zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True)
+    stage = sum(_aligned(tiling.step * (block + group_of(size, tile)) * size) for block, tile, size in sides)
+    block_r = tiling.block_n // tiling.tile_n * tiling.tile_r
+    column = _aligned(tiling.block_m * work.value_bytes) + 16 + _aligned(block_r * work.input_bytes)
+    sinks = {
+        "store": 0,
+        "reduce": tiling.block_m * work.total_bytes,
+        "weigh": tiling.block_n * column,
+        "nearest": tiling.block_m * (BOX + 1) * _ENTRY_BYTES,
+        "tally": 8 * (shared_bins(work) + 1),
+    }
+    return tiling.stages * stage + sinks[work.sink]
+
+
+def part_bytes(work: Work) -> int:
+    """What each part along n leaves of a row, for the pass that merges them."""
+    return work.extent * (_ENTRY_BYTES if work.sink == "nearest" else work.total_bytes)
 
 
 def registers(tiling: Tiling, work: Work) -> int:
     """The registers that a thread needs, at least."""
-    needed = tiling.tile_m * (tiling.tile_n * ceil(work.state_bytes / 4) + ceil(work.total_bytes / 4))
+    needed = tiling.tile_n * ceil(work.state_bytes / 4)
+    if work.sink == "weigh":  # Its subtotals are always there, and a run takes the place of the accumulators.
+        states = tiling.tile_r * ceil(work.running_bytes / 4)
+        needed = states + max(needed, states)
+    else:
+        needed += ceil(work.total_bytes / 4)
+    needed *= tiling.tile_m
     for block, tile, size in zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True):
         in_flight = ceil(block * tiling.step / tiling.threads) if tiling.stages else 0
         needed += (tile + in_flight) * ceil(size / 4)
@@ -95,7 +142,9 @@ def broken_rule(tiling: Tiling, work: Work, limits: Limits) -> str | None:
         return "split_k must be 1, because op1 is folded in order"
     if work.ordered_n and (tiling.split_n > 1 or tiling.tile_n < tiling.block_n):
         return "split_n must be 1 and tile_n must equal block_n, because opreduce is folded in order"
-    across = tiling.split_n if work.total_bytes else ceil(work.n / tiling.block_n)
+    if work.sink == "nearest" and tiling.tile_n > 32:
+        return "tile_n must be at most 32 in a search"
+    across = tiling.split_n if work.walks else ceil(work.n / tiling.block_n)
     if (needed := work.batches * ceil(work.m / tiling.block_m) * across * tiling.split_k) > _GRID_BLOCKS:
         return f"it takes {needed} blocks, and a launch allows {_GRID_BLOCKS}"
     return None
@@ -107,11 +156,16 @@ class _Entry(NamedTuple):
     n: int = 0  # this many columns
     blocks: int = 0  # and this many blocks,
     k: float = float("inf")  # up to this depth.
+    r: int = 0  # If not 0, it serves only second products, from this many columns.
 
 
 # The first entry that suits the shape and breaks no rule wins, so wide types and tuples fall through to
 # smaller tiles. bench/gpu_search.py times the alternatives for each kind of shape.
 TABLE = (
+    _Entry(Tiling(64, 128, 8, 8, 4, resident=2), m=48, n=96, blocks=256, k=4, r=65),
+    _Entry(Tiling(64, 128, 8, 8, 8, resident=2), m=48, n=96, blocks=256, r=65),
+    _Entry(Tiling(128, 64, 8, 8, 4, resident=2), m=96, n=48, blocks=256, k=4, r=1),
+    _Entry(Tiling(128, 64, 8, 8, 8, resident=2), m=96, n=48, blocks=256, r=1),
     _Entry(Tiling(128, 128, 8, 8, 4, resident=2), m=96, n=96, blocks=256, k=4),
     _Entry(Tiling(64, 64, 4, 8, 4, resident=3), m=48, n=48, blocks=256, k=4),
     _Entry(Tiling(128, 32, 2, 16, 4, resident=3), m=96, n=24, blocks=256, k=4),
@@ -138,6 +192,9 @@ _CODE_BUDGET = 4000  # Instructions for one thread's tile. More only costs compi
 _BLOCKS_K, _LEAST_DEPTH = 512, 256
 _MOST_SPLIT_OUTPUTS = 16  # Larger tiles are chosen only where there are blocks enough.
 _BLOCKS_N, _LEAST_TILES = 4096, 4
+_BLOCKS_OF_SEARCH, _MOST_HEAPS = 1024, 128  # Each part of a search fills heaps of its own, and one thread merges them.
+_PARTS_BYTES = 1 << 26  # Of scratch for all the parts along n, unless one part takes more.
+_MOST_TILE_R = 8
 
 _forced: ContextVar[Tiling | None] = ContextVar("tiling", default=None)
 
@@ -154,28 +211,39 @@ def forced(tiling: Tiling | None) -> Iterator[None]:
 
 def choose(work: Work, limits: Limits) -> Tiling:
     """The tiling for this work."""
-    for tiling in _candidates(work):
+    return _chosen(work, limits, _forced.get())
+
+
+@lru_cache(1024)
+def _chosen(work: Work, limits: Limits, forced: Tiling | None) -> Tiling:
+    for tiling in [forced] if forced else _candidates(work):
         if (rule := broken_rule(tiling, work, limits)) is None:
             return tiling
     raise ValueError(f"this call cannot run on the GPU with {tiling}: {rule}")
 
 
 def _candidates(work: Work) -> Iterator[Tiling]:
-    if (tiling := _forced.get()) is not None:
-        yield tiling
-        return
+    r = work.extent if work.sink == "weigh" else 0
     for entry in TABLE:
         tiling = entry.tiling
         rows, columns = work.batches * ceil(work.m / tiling.block_m), ceil(work.n / tiling.block_n)
         outputs = tiling.tile_m * tiling.tile_n
-        if work.m < entry.m or work.n < entry.n or work.k > entry.k or rows * columns < entry.blocks:
+        if work.m < entry.m or work.n < entry.n or work.k > entry.k or rows * columns < entry.blocks or r < entry.r:
             continue
         if outputs > 1 and outputs * work.cost > _CODE_BUDGET:
             continue
-        if work.total_bytes and not work.ordered_n:
-            tiles = _LEAST_TILES if rows * columns >= _LEAST_TILES * _BLOCKS_K else 1
-            tiling = tiling._replace(split_n=max(1, min(_BLOCKS_N // max(1, rows), columns // tiles)))
+        if work.walks and not work.ordered_n:
+            tiling = tiling._replace(split_n=_parts_along_n(work, rows, columns))
         if not work.ordered_k:
             wanted = _BLOCKS_K // max(1, rows * columns) if outputs <= _MOST_SPLIT_OUTPUTS else 1
             tiling = tiling._replace(split_k=max(1, min(wanted, work.k // _LEAST_DEPTH)))
-        yield tiling
+        enough = 1 << max(0, ceil(r * tiling.tile_n / tiling.block_n) - 1).bit_length()
+        yield tiling._replace(tile_r=min(enough, _MOST_TILE_R))
+    yield TABLE[-1].tiling  # For states so large that a thread holds only one.
+
+
+def _parts_along_n(work: Work, rows: int, columns: int) -> int:
+    """For that many tiles down and across."""
+    tiles = _LEAST_TILES if rows * columns >= _LEAST_TILES * _BLOCKS_K else 1
+    wanted = min(_BLOCKS_OF_SEARCH // rows, _MOST_HEAPS) if work.sink == "nearest" else _BLOCKS_N // rows
+    return max(1, min(wanted, columns // tiles, _PARTS_BYTES // max(1, work.batches * work.m * part_bytes(work))))

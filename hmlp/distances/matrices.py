@@ -108,7 +108,7 @@ def pdist(X: ArrayLike, metric: Choice = "euclidean", *, out: Any = None, boxsiz
     if is_batch(X):
         with point_batch(X, None, distinct=True) as batch:
             return _of_batch(batch, True, True, metric, params, out)
-    x, _ = point_sets(X, None)
+    x, _ = point_sets(X, None, device=True)
     shape = (len(x) * (len(x) - 1) // 2,)
     return matrix_of(_measure(metric, params, (x,), shape, out), x, x, shape, out)
 
@@ -119,6 +119,11 @@ def _measure(metric: Choice, params: dict[str, Any], sets: tuple[Array, ...], sh
     if out is not None and isinstance(metric, str):
         return measure_for(metric, params, sets[0], sets[-1], population, _precision([check_out(out, shape, None)]))
     return measure_for(metric, params, sets[0], sets[-1], population)
+
+
+def _is_ndarray(x: Any) -> bool:
+    """NumPy's or CuPy's."""
+    return isinstance(getattr(x, "dtype", None), np.dtype)
 
 
 def _precision(outs: Sequence[Any]) -> np.dtype | None:
@@ -150,7 +155,7 @@ def _of_batch(
     if batch.is_ragged and not batch.count:
         return []
     X, Y = batch.x.flat, batch.y.flat
-    outs = [each for each in (out if isinstance(out, list) else [out]) if isinstance(each, np.ndarray)]
+    outs = [each for each in (out if isinstance(out, list) else [out]) if _is_ndarray(each)]
     measure = measure_for(metric, params, X, Y, (Y[:0],), _precision(outs))
     if not goes_by_members(metric, batch):
         return matrices_of(measure, batch, is_condensed, out)

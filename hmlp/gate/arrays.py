@@ -28,10 +28,10 @@ def as_points(x: Any, name: str, *, device: bool = False) -> Array:
     return _of_points(as_array(x, name, device=device), name)
 
 
-def as_stored_points(x: Any, name: str) -> np.ndarray:
-    """The same on the host, but that bfloat16 stays as it is, as `BFLOAT16`."""
-    if not is_bfloat16(x):
-        return as_points(x, name)
+def as_stored_points(x: Any, name: str) -> Array:
+    """The same on either device, but that on the host bfloat16 stays as it is, as `BFLOAT16`."""
+    if not is_bfloat16(x) or is_on_cuda(x, name):
+        return as_points(x, name, device=True)
     array = converted(x, name)
     if is_bfloat16(array):
         array = bits_of(array).astype(np.uint16, copy=False).view(BFLOAT16)
@@ -54,6 +54,11 @@ def native(dtype: np.dtype) -> np.dtype:
 def is_sparse(x: Any) -> bool:
     """Whether `x` is one of SciPy's sparse arrays. Does not import SciPy."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
+
+
+def is_host(array: Array | None) -> bool:
+    """Whether a gated array is on the host. So is None."""
+    return array is None or isinstance(array, np.ndarray)
 
 
 def same_device(**arrays: Array) -> None:

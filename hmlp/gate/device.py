@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from hmlp.gate import bfloat16
@@ -42,6 +44,14 @@ def wait_if_borrowing() -> None:
     """Waits for the current stream if another library's arrays are in use, since that library will not."""
     if _LOANS:
         library().cuda.get_current_stream().synchronize()
+
+
+@contextmanager
+def on_stream(gpu: int, stream: int) -> Iterator[None]:
+    """Makes another library's device and stream CuPy's current ones. `stream` is the address of its cudaStream_t."""
+    cuda = library().cuda
+    with cuda.Device(gpu), cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream))):
+        yield
 
 
 def adopt(x: Any, name: str) -> Any:

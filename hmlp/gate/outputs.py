@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import Array, as_array, native
+from hmlp.gate.arrays import Array, as_array, is_host, native
 from hmlp.gate.bfloat16 import is_bfloat16
 from hmlp.gate.device import library
 from hmlp.gate.host import is_on_cuda
-from hmlp.gate.overlap import any_two_overlap, overlaps_itself
+from hmlp.gate.overlap import any_two_overlap, distinct, overlaps_itself
 from hmlp.jit.limits import memory_limit
-from hmlp.tape import empty
+from hmlp.tape import empty, full
 
 _MEMORY = memory_limit()
 
@@ -48,7 +48,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
     dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
     try:
-        if like is not None and not isinstance(like, np.ndarray):
+        if not is_host(like):
             with like.device:
                 return library().empty(shape, dtype)
         if size <= _MEMORY:
@@ -61,9 +61,31 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
     )
 
 
-def check_room(size: int, hint: str = "") -> None:
+def allocate_full(shape: tuple[int, ...], value: Any, dtype: Any, *, like: Array = None) -> Array:
+    """The same with one value in every element."""
+    if is_host(like):
+        return full(shape, value, dtype)
+    (array := allocate(shape, dtype, like=like)).fill(value)
+    return array
+
+
+def beside(like: Array, array: Array) -> Array:
+    """The array, or its copy on the GPU if it is on the host and `like` is not."""
+    if is_host(like) or not is_host(array):
+        return array
+    with like.device:
+        return uploaded(array, native(array.dtype))
+
+
+def uploaded(array: np.ndarray, dtype: np.dtype) -> Array:
+    """A copy on the current GPU. Broadcast axes stay broadcast."""
+    cupy = library()
+    return cupy.broadcast_to(cupy.asarray(np.asarray(distinct(array, array.ndim), dtype)), array.shape)
+
+
+def check_room(size: int, hint: str = "", *, like: Array = None) -> None:
     """Refuses host arrays of `size` bytes in all. `allocate` would grant each of them by itself."""
-    if size > _MEMORY:
+    if size > _MEMORY and is_host(like):
         raise MemoryError(
             f"this call needs {size / 2**30:,.1f} GiB, which does not fit in memory" + (f"; {hint}" if hint else "")
         )

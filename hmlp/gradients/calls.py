@@ -33,7 +33,11 @@ class Library(tensors.Library, Protocol):
     def numpy_dtype(self, dtype: Any) -> Any:
         """The argument `dtype`, which may be in the library's terms."""
 
-    def of_numpy(self, array: np.ndarray) -> Any: ...
+    def of_numpy(self, array: np.ndarray) -> Any:
+        """On the host. `apply` moves it to the GPU if another input is there."""
+
+    def device_of(self, tensor: Any) -> str | None:
+        """Its name, which is "cpu" for the host. None if the tensor goes wherever the others are."""
 
     def constant(self, tensor: Any, name: str) -> np.ndarray:
         """The contents of a tensor that no derivative is taken by. It refuses any other."""
@@ -63,6 +67,7 @@ class Call:
     def __init__(self, library: Library) -> None:
         self.library, self.inputs = library, dict[Variable, Any]()
         self._were_narrow: set[bool] = set()  # For the float arrays so far: whether they were bfloat16.
+        self._devices: dict[str, str] = {}  # Each with the name of a tensor that is there.
 
     def tensor(self, x: Any, name: str) -> Any:
         """An argument as a tensor of a dtype that NumPy has."""
@@ -71,13 +76,22 @@ class Call:
             if len({tuple(member.shape) for member in members}) > 1:
                 raise ValueError(f"{name} is ragged; where a batch may be ragged, pass a list of 2-D arrays")
             return self.library.xp.stack(members)
-        if not self.library.is_tensor(x):
+        if self.library.is_tensor(x):
+            self._note_device(self.library.device_of(x), name)
+        else:
             array = as_array(x, name)
             x = self.library.of_numpy(array.astype(native(array.dtype)))  # A copy, as the backward pass reads it later.
         readable, dtype = self.library.readable(x, name)
         if dtype.kind in "fc" and x.ndim:
             self._were_narrow.add(readable is not x)
         return readable
+
+    def _note_device(self, device: str | None, name: str) -> None:
+        if device is not None:
+            self._devices.setdefault(device, name)
+        if len(self._devices) > 1:
+            found = " and ".join(f"{name} is on {device}" for device, name in self._devices.items())
+            raise ValueError(f"the arrays must be on one device, but {found}")
 
     def _has_tensor(self, x: Any) -> bool:
         return any(map(self._has_tensor, x)) if isinstance(x, list | tuple) else self.library.is_tensor(x)
@@ -109,6 +123,8 @@ class Call:
 
         def kept(value: Any) -> Any:
             if type(value) is Tensor:
+                if (device := self.library.device_of(value.tensor)) != "cpu":  # As NumPy's, those on the host are sent.
+                    self._note_device(device, "a tensor that an op captured")
                 return self.variable(value.tensor)
             if not isinstance(value, np.ndarray):
                 return value
@@ -165,7 +181,7 @@ class Sets(NamedTuple):
     def restored(self, array: np.ndarray) -> Any:
         """An array with an entry for each point, as the list or the stack that the points came in."""
         if self.side.is_ragged:
-            return np.split(array, self.side.starts[1:])
+            return np.split(array, self.side.starts[1:].tolist())
         return array.reshape(*self.side.shape, self.side.size, *array.shape[1:])
 
     def point(self, name: str) -> Point:

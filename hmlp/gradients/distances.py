@@ -212,7 +212,7 @@ def _range_check(layout: Layout, name: str, dtype: np.dtype) -> Helper:
 @step
 def _check_range(sets: list[np.ndarray], name: str, dtype: np.dtype) -> None:
     low, high = safe_range(dtype)
-    greatest = max(float(abs(points).max(initial=0, where=np.isfinite(points))) for points in sets)
+    greatest = max([float(np.where(np.isfinite(x), abs(x), 0).max()) for x in sets if x.size], default=0)
     if greatest > high or 0 < greatest < low:
         raise ValueError(
             f"the gradient of {name!r} in {dtype} needs the greatest coordinate to lie between {low:.0e} and "

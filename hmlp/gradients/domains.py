@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp.gate.arrays import Array
 from hmlp.gate.blocks import Runs
-from hmlp.gradients.drafts import Arrays, Draft, Variable, bound, variables_of
+from hmlp.gate.outputs import beside
+from hmlp.gradients.drafts import Arrays, Draft, Variable, bound, like_of, variables_of
 from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed, renamed
 from hmlp.ops.trace import Traced
@@ -60,9 +62,9 @@ class Members(Batch):
         return result
 
 
-def nowhere(count: Any) -> np.ndarray:
-    """Points without coordinates."""
-    return np.empty((count, 0), np.float32)
+def nowhere(count: Any, like: Array = None) -> Array:
+    """Points without coordinates, on the device of `like`."""
+    return beside(like, np.empty((count, 0), np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +119,7 @@ class Pairs:
         first_rows, first_columns = starts_of(self.m), starts_of(self.n)
         for first, last in pairwise([*np.flatnonzero(begins).tolist(), len(self.m)]):
             m, n = self.m[first:last], self.n[first:last]
-            X, Y = nowhere(m.sum()), nowhere(n.sum())
+            X, Y = (nowhere(sizes.sum(), like_of(arrays)) for sizes in (m, n))
             if self.points and len(m) == 1:
                 X, Y = (
                     arrays[flat][at[first] :][: len(old)] for (flat, at), old in zip(self.points, (X, Y), strict=True)
@@ -147,5 +149,6 @@ def swapped_sides(d: Draft, symbols: Sequence[Any]) -> list[Any]:
 def tables(function: Traced, arrays: Arrays, count: int, first: int = 0) -> list[np.ndarray]:
     """The members of a function of i, for `count` values from `first` on. Each array broadcasts to (count, length)."""
     op = reindexed(bound(function.op, arrays), {"i": first} if first else {})
-    with program_of(function._replace(op=op), Batch(nowhere(count), nowhere(1))) as program:
+    batch = Batch(nowhere(count, like_of(arrays)), nowhere(1, like_of(arrays)))
+    with program_of(function._replace(op=op), batch) as program:
         return [program.table(getattr(member, "element", member)._node) for member in program.members]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.arrays import Array
 from hmlp.ops import kinds, vectors
 from hmlp.ops.builder import TRUE
 from hmlp.ops.captured import loadable
@@ -44,7 +45,12 @@ class Variable:
         return np.broadcast_to(self.dtype.type(1), self.shape)
 
 
-Arrays = dict[Variable, np.ndarray]
+Arrays = dict[Variable, Array]  # All on one device.
+
+
+def like_of(arrays: Arrays) -> Array:
+    """For `allocate`."""
+    return next(iter(arrays.values()), None)
 
 
 def variables_of(*ops: Op | None) -> set[Variable]:

@@ -47,5 +47,6 @@ def of_log_product(layout: Layout, cotangent: Variable, result: Variable) -> Der
 
 
 def _peaks(side: Variable, dtype: np.dtype, arrays: Arrays) -> Any:
-    peaks = arrays[side].astype(dtype, copy=False).max(axis=1, initial=-math.inf)
+    values = arrays[side].astype(dtype, copy=False)
+    peaks = values.max(axis=1) if side.shape[1] else values.sum(axis=1)  # Zeros.
     return np.where(peaks == -math.inf, 0, peaks)

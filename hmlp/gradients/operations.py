@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import allocate_full
 from hmlp.gradients.drafts import Arrays, Variable
 from hmlp.gradients.signatures import signature
 from hmlp.gradients.stages import Gradients, Shares, Stage, depending, reversed_stages
 from hmlp.reuse import reusing
-from hmlp.tape import full
 
 _MOST_PULLBACKS = 128
 
@@ -26,7 +27,7 @@ Apply = Callable[["Operation", Sequence[Any]], Sequence[Any]]  # Runs an operati
 class Operation:
     inputs: tuple[Variable, ...]
     outputs: tuple[Variable, ...]
-    compute: Callable[[Arrays], Sequence[Any]]
+    compute: Callable[[Arrays], Sequence[Any]]  # It may find arrays under the outputs, and write results into them.
     # Gives the stages that extend the gradients from the outputs to the wanted inputs.
     reverse: Callable[[set[Variable], Gradients], list[Stage]]
     kept: tuple[int, ...] = ()  # The outputs that those stages may read.
@@ -34,15 +35,22 @@ class Operation:
     # Its name in a compiled graph. It is random, so that no graph from a disk cache can name it by accident.
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def run(self, values: Sequence[np.ndarray], buffers: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
-        """C-ordered arrays. They are new, but `compute` may use `buffers`, which it finds under the outputs."""
-        arrays = dict(zip(self.inputs, values, strict=True)) | dict(zip(self.outputs, buffers, strict=False))
-        results = self.compute(arrays)
+    def run(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """New arrays in C order, on the host."""
+        results = self.compute(dict(zip(self.inputs, values, strict=True)))
         with np.errstate(over="ignore"):
             return [
                 np.require(result, out.dtype, ["C", "W"]).reshape(out.shape)
                 for result, out in zip(results, self.outputs, strict=True)
             ]
+
+    def fill(self, values: Sequence[Array], buffers: Sequence[Array]) -> None:
+        """The same into arrays for the outputs, which are in C order. All lie on one device, of either kind."""
+        arrays = dict(zip([*self.inputs, *self.outputs], [*values, *buffers], strict=True))
+        for buffer, result in zip(buffers, self.compute(arrays), strict=True):
+            if not np.may_share_memory(buffer, result):
+                with np.errstate(over="ignore"):
+                    buffer[...] = result.reshape(buffer.shape)
 
     def pullback(
         self, apply: Apply, saved: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
@@ -101,10 +109,11 @@ def _of_stages(
 
     def of_values(*values: np.ndarray) -> list[np.ndarray]:
         arrays = dict(zip(inputs, values, strict=True))
+        zeros = lambda x: allocate_full(x.shape, 0, x.dtype, like=values[0])
         for stage in kept:
-            arrays |= {x: full(x.shape, 0, x.dtype) for x in stage.reads - arrays.keys()}
+            arrays |= {x: zeros(x) for x in stage.reads - arrays.keys()}
             stage.run(arrays)
-        return [arrays[x] if x in arrays else full(out.shape, 0, out.dtype) for out, x in outputs.items()]
+        return [arrays[x] if x in arrays else zeros(out) for out, x in outputs.items()]
 
     def reverse(wanted: set[Variable], gradients: Gradients) -> list[Stage]:
         gradients |= {source: gradients[out] for out, source in outputs.items() if source and out in gradients}

@@ -139,7 +139,7 @@ def _general(call: Call, product: _Product, ops: dict[str, Any], mask: Any, stra
     def compute(arrays: Arrays) -> Sequence[np.ndarray]:
         recipe = Recipe(*with_shortcut(folds.with_ops(algebra, lambda op: bound(op, arrays))))
         out = None if reduces or algebra.is_tuple else layout.out(arrays, outputs[0], algebra.dtypes[0])
-        checked = check_product(opN, opT, *layout.points(arrays), out, reduces=reduces, device=False)
+        checked = check_product(opN, opT, *layout.points(arrays), out, reduces=reduces, device=True)
         result = evaluate(
             checked, recipe._replace(mask=mask and bound(mask, arrays)), by_strassen if strassen else None
         )

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import allocate_full, beside
 from hmlp.gradients.domains import OF_COLUMNS, OF_ROWS, Domain, Pairs, nowhere, swapped_sides, tables
-from hmlp.gradients.drafts import Arrays, Draft, Variable, bound
+from hmlp.gradients.drafts import Arrays, Draft, Variable, bound, like_of
 from hmlp.ops.limits import MAX_UNROLLED
 from hmlp.ops.rewrite import reindexed
 from hmlp.problem.sinks import Tally
@@ -24,7 +26,6 @@ from hmlp.programs.listed import Listed
 from hmlp.programs.program import program_of
 from hmlp.programs.stages import posed
 from hmlp.run import run
-from hmlp.tape import full
 
 _SCALARS_IN_A_PASS = 12  # Each has a running sum in registers.
 _TABLE_ELEMENTS = 1 << 21
@@ -129,7 +130,7 @@ def _tallied(d: Draft, pairs: Pairs, whole: Term, arrays: Arrays) -> np.ndarray:
     """Each block of rows has bins of its own, so a large target leaves room for few blocks. Bin 0 counts nothing."""
     size = math.prod(whole.target.shape) + 1
     most, mask = max(1, ALL_BINS // size), pairs.mask and bound(pairs.mask, arrays)
-    bins = np.zeros((0, size))
+    bins = beside(like_of(arrays), np.zeros((0, size)))
     for term in _with_indices(d, whole, 0):
         place = np.where(term.value != 0, _flat_position(d, term) + 1, 0)
         function = d.function([place, term.value.astype(np.float64)], [None, None])
@@ -137,7 +138,7 @@ def _tallied(d: Draft, pairs: Pairs, whole: Term, arrays: Arrays) -> np.ndarray:
         for batch, origin in _few_blocks(pairs, arrays, most):
             batch.cut_into_blocks(batch.rows // most + 1)
             if (lacking := len(batch.owners) - len(bins)) > 0:
-                more = full((lacking, size), 0, np.float64)
+                more = allocate_full((lacking, size), 0, np.float64, like=batch.like)
                 bins = np.concatenate([bins, more]) if len(bins) else more
             with program_of(function._replace(op=reindexed(op, origin)), batch, mask=mask) as program:
                 if batch.rows:
@@ -157,9 +158,12 @@ class _Totals:
         self.d, self.arrays = d, arrays
         self._scattered: dict[Variable, np.ndarray] = {}  # Flat and in float64, as one element may get many terms.
 
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return allocate_full(shape, 0, dtype, like=like_of(self.arrays))
+
     def _array(self, target: Variable) -> np.ndarray:
         if target not in self.arrays:
-            self.arrays[target] = full(target.shape, 0, target.computed)
+            self.arrays[target] = self._zeros(target.shape, target.computed)
         return self.arrays[target]
 
     def add(self, target: Variable, values: np.ndarray) -> None:
@@ -199,7 +203,7 @@ class _Totals:
         shape = count, 1 if index is None else self.d.length(index)
         (places,) = tables(self.d.function([flat_position], [index]), self.arrays, count, first)
         if term.target not in self._scattered:
-            self._scattered[term.target] = full(math.prod(term.target.shape), 0, np.float64)
+            self._scattered[term.target] = self._zeros((math.prod(term.target.shape),), np.float64)
         values = np.broadcast_to(table, shape).astype(np.float64, order="C")
         np.add.at(self._scattered[term.target], np.broadcast_to(places, shape).ravel(), values.ravel())
 

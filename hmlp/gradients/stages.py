@@ -153,8 +153,8 @@ class Score(NamedTuple):
 @step
 def _is_precise(logarithms: np.ndarray, dtype: np.dtype) -> bool:
     """Whether their rounding errors are small enough for shares of that dtype."""
-    error = np.finfo(logarithms.dtype).eps * float(np.fmax.reduce(abs(logarithms), axis=None, initial=0))
-    return bool(error <= _HINT_ROUNDINGS * np.finfo(dtype).eps)
+    greatest = _HINT_ROUNDINGS * float(np.finfo(dtype).eps) / float(np.finfo(logarithms.dtype).eps)
+    return not (abs(logarithms) > np.float64(greatest)).any()
 
 
 class Shares(Stage):

@@ -10,36 +10,46 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.dlpack
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
+from hmlp.gate.device import adopt, library, on_stream
 from hmlp.gate.host import is_on_cuda
+from hmlp.gate.outputs import allocate
 from hmlp.gradients.operations import Operation
-
-_ON_THE_CPU = "hmlp.jax runs on the CPU; move the arrays there with jax.device_put"
-
-
-def require_cpu(array: jax.Array, name: str) -> None:
-    if any(device.platform != "cpu" for device in array.devices()):
-        raise TypeError(f"{name} is on an accelerator, but {_ON_THE_CPU}")
 
 
 def _fill(operation: Operation, context: Any, outs: Sequence[Any], *inputs: Any) -> None:
-    if is_on_cuda(outs[0], "the result"):
-        raise TypeError(f"the function was compiled for a GPU, but {_ON_THE_CPU}")
-    buffers = list(map(np.asarray, outs))
-    for buffer, result in zip(buffers, operation.run(list(map(np.asarray, inputs)), buffers), strict=True):
-        if not np.may_share_memory(buffer, result):
-            buffer[...] = result
+    if not is_on_cuda(outs[0], "the result"):
+        return operation.fill(list(map(np.asarray, inputs)), list(map(np.asarray, outs)))
+    with on_stream(outs[0].__dlpack_device__()[1], context.stream):
+        operation.fill(*[list(map(library().asarray, each)) for each in (inputs, outs)])
+
+
+def device_of(array: jax.Array) -> Any:
+    """Of an array that is not traced. One that is spread over several of the CPU's devices can still be read whole."""
+    device, *others = array.devices()
+    if device.platform not in ("cpu", "gpu") or (others and device.platform != "cpu"):
+        raise TypeError(f"hmlp.jax runs on the CPU or on one GPU, but an array is on {array.devices()}")
+    return device
+
+
+def _run_now(operation: Operation, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """As in JAX, an array that is committed to its device decides where. Of the others, one on a GPU does."""
+    device = device_of(max(inputs, key=lambda x: (x.committed, device_of(x).platform != "cpu")))
+    if device.platform == "cpu":
+        return [jax.device_put(x, device, may_alias=True) for x in operation.run(list(map(np.asarray, inputs)))]
+    with library().cuda.Device(device.local_hardware_id):
+        values = [adopt(jax.device_put(x, device), "an array") for x in inputs]
+        operation.fill(values, outs := [allocate(out.shape, out.dtype, like=values[0]) for out in operation.outputs])
+        return list(map(jax.dlpack.from_dlpack, outs))
 
 
 def _run(operation: Operation, *inputs: jax.Array) -> list[jax.Array]:
     if not any(isinstance(x, jax.core.Tracer) for x in inputs):  # A callback would be compiled anew for each call.
-        for array in inputs:
-            require_cpu(array, "an argument")
-        results, device = operation.run(list(map(np.asarray, inputs))), next(iter(inputs[0].devices()))
-        return [jax.device_put(result, device, may_alias=True) for result in results]
+        return _run_now(operation, inputs)
     shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in operation.outputs]
     return buffer_callback(partial(_fill, operation), shapes, vmap_method="sequential")(*inputs)
 

@@ -52,8 +52,6 @@ class Jax:
         return jax.typeof(tensor).weak_type
 
     def readable(self, tensor: Any, name: str) -> tuple[Any, np.dtype]:
-        if not isinstance(tensor, jax.core.Tracer):
-            autodiff.require_cpu(tensor, name)
         tensor = tensor.astype(jnp.float32) if tensor.dtype == jnp.bfloat16 else tensor
         if not isinstance(tensor.dtype, np.dtype) or tensor.dtype.kind not in "biufc" or tensor.dtype.isbuiltin != 1:
             raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to a bool, integer, float or complex dtype")
@@ -63,7 +61,14 @@ class Jax:
         return dtype
 
     def of_numpy(self, array: np.ndarray) -> Any:
-        return jax.device_put(array, jax.devices("cpu")[0])
+        with jax.default_device(jax.devices("cpu")[0]):  # It is then not committed to the CPU.
+            return jax.device_put(array)
+
+    def device_of(self, tensor: Any) -> str | None:
+        if isinstance(tensor, jax.core.Tracer) or not tensor.committed:
+            return None
+        device = autodiff.device_of(tensor)
+        return "cpu" if device.platform == "cpu" else str(device)
 
     def constant(self, tensor: Any, name: str) -> np.ndarray:
         if isinstance(tensor, jax.core.Tracer):

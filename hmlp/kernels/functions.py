@@ -180,7 +180,7 @@ def kernel_sum(
 
     if blocks is not None:
         refuse_batch(X, Y)
-    return _for_each_row(of, X, Y, mask_op(mask), device=blocks is None)
+    return _for_each_row(of, X, Y, mask_op(mask))
 
 
 @reusing
@@ -235,13 +235,13 @@ def kernel_logsumexp(
         _, logs = checked_weights(X, Y, None, log_weights, batch=batch)
         return rounded(*row_logarithms(Call(X, Y, batch, mask, kernel, params, rtol), logs))
 
-    return _for_each_row(of, X, Y, mask_op(mask), device=False)
+    return _for_each_row(of, X, Y, mask_op(mask))
 
 
-def _for_each_row(compute: Callable[..., Array], X: Any, Y: Any, mask: Op | None, *, device: bool) -> Any:
+def _for_each_row(compute: Callable[..., Array], X: Any, Y: Any, mask: Op | None) -> Any:
     """The result of `compute`, which gets two checked point sets, or a batch's flat points, and its mask."""
     if not is_batch(X, Y):
-        return compute(*point_sets(X, Y, device=device), None, mask)
+        return compute(*point_sets(X, Y, device=True), None, mask)
     with point_batch(X, Y, distinct=True) as batch:
         if batch.is_ragged and not batch.count:
             return []

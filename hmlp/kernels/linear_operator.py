@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hmlp.gate.arrays import as_array
+from hmlp.gate.arrays import Array, as_array, is_host, same_device
 from hmlp.kernels.approximate import NO_RTOL, finite_planes, proxied_matrix, split_rtol, sum_of, with_tolerance
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
@@ -52,7 +52,7 @@ class KernelOperator(LinearOperator):
     Parameters
     ----------
     X : (m, d) array_like
-        The points of the rows.
+        The points of the rows. If they are on a GPU, so are the products and their right-hand sides.
     Y : (n, d) array_like, optional
         The points of the columns. Defaults to `X`.
     kernel : str, callable or Metric, default "rbf"
@@ -93,7 +93,9 @@ class KernelOperator(LinearOperator):
         **params: Any,
     ) -> None:
         self._rtol, params = split_rtol(rtol, kernel, params)
-        (X, Y), params = point_sets(X, Y), with_boxsize(params, boxsize)
+        (X, Y), params = point_sets(X, Y, device=type(self) is KernelOperator), with_boxsize(params, boxsize)
+        if not is_host(X):
+            self.__class__ = _GpuOperator
         described, dtype = describe(X, Y, kernel, params)
         shift = as_array(shift, "shift")
         if shift.ndim:
@@ -143,10 +145,57 @@ class KernelOperator(LinearOperator):
         return _multiplied(*given, self._shift, self._approximation(), operand, axis, adjoint)
 
 
+class _GpuOperator(KernelOperator):
+    """For points on a GPU. SciPy's public methods take NumPy's arrays alone, so it has its own."""
+
+    _is_adjoint = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelOperator, (self._X[:0],), self.__getstate__()
+
+    def _checked_product(self, operand: Any, adjoint: bool) -> Array:
+        operand, length = as_array(operand, "the right-hand side", device=True), self.shape[not adjoint]
+        same_device(**{"X": self._X, "the right-hand side": operand})
+        if operand.ndim not in (1, 2) or len(operand) != length:
+            raise ValueError(f"the right-hand side must have shape ({length},) or ({length}, r), not {operand.shape}")
+        given = self._X, self._Y, self._kernel, self._params
+        return _multiplied(*given, self._shift, None, operand, 0, adjoint != self._is_adjoint)
+
+    def matvec(self, x: Any) -> Array:
+        return self._checked_product(x, adjoint=False)
+
+    def rmatvec(self, x: Any) -> Array:
+        return self._checked_product(x, adjoint=True)
+
+    matmat, rmatmat = matvec, rmatvec
+
+    def dot(self, x: Any) -> Array:
+        return self._refuse() if np.isscalar(x) or isinstance(x, LinearOperator) else self.matvec(x)
+
+    def __rmul__(self, x: Any) -> Array:
+        return self._refuse() if np.isscalar(x) else self.T.matvec(as_array(x, "the left-hand side", device=True).T).T
+
+    def _adjoint(self) -> _GpuOperator:
+        other = object.__new__(_GpuOperator)
+        vars(other).update(vars(self), _is_adjoint=not self._is_adjoint, shape=self.shape[::-1])
+        return other
+
+    def _transpose(self) -> _GpuOperator:
+        """A kernel on a GPU is real, but the shift need not be."""
+        other = self._adjoint()
+        other._shift = self._shift.conjugate()
+        return other
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise TypeError("SciPy's sums, multiples and products of operators do not run on a GPU; combine the results")
+
+    __add__ = __neg__ = __pow__ = __truediv__ = _refuse
+
+
 @reusing
 def _multiplied(
-    X: np.ndarray,
-    Y: np.ndarray,
+    X: Array,
+    Y: Array,
     choice: Choice,
     params: dict[str, Any],
     shift: Any,
@@ -156,7 +205,7 @@ def _multiplied(
     adjoint: bool,
 ) -> np.ndarray:
     """Multiplies all the vectors that lie along `axis` of the operand, in one sum."""
-    vectors = np.moveaxis(as_array(operand, "the right-hand side"), axis, 0)
+    vectors = np.moveaxis(as_array(operand, "the right-hand side", device=not is_host(X)), axis, 0)
     columns = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
     kernel, dtype = describe(X, Y, choice, params, columns)
     columns = columns.conj() if adjoint else columns

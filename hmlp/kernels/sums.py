@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import Array
+from hmlp.gate.arrays import Array, is_host
 from hmlp.gate.outputs import allocate
 from hmlp.kernels.dropping import thinned
 from hmlp.kernels.terms import Kernel, Term
@@ -128,7 +128,9 @@ def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, flo
         return totals, offset, np.zeros_like(totals)
     if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
         peaks = _peaks(kernel)
-        lowered = kernel._replace(exponent=lambda t, i, j: unless_negligible(exponent(t, i, j) - peaks[i]), decays=True)
+        lowered = kernel.lowered(peaks)
+        if is_host(peaks):  # A GPU takes no longer for subnormal numbers.
+            lowered = lowered._replace(exponent=lambda t, i, j: unless_negligible(exponent(t, i, j) - peaks[i]))
         totals = sums(lowered, None)[:, 0]
     else:
         term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))

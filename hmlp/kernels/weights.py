@@ -31,7 +31,7 @@ def per_row(values: Any, name: str, Y: Array, batch: Batch | None = None, *, col
     if batch is not None and batch.y.is_ragged:
         values = _joined_list(values, name, batch.y, columns)
     elif batch is not None and batch.y.shape:
-        values = _joined_stack(as_array(values, name), name, batch.y, columns)
+        values = _joined_stack(as_array(values, name, device=True), name, batch.y, columns)
     else:
         values = _of_shape(as_array(values, name, device=True), name, (len(Y),), columns)
     if values.dtype.kind == "c" and not columns:
@@ -58,10 +58,11 @@ def _joined_list(values: Any, name: str, Y: Side, columns: bool) -> np.ndarray:
     if not hasattr(values, "__len__") or len(values) != len(Y.sizes):
         raise ValueError(f"{name} must be a list of {len(Y.sizes)} arrays, one for each member of Y")
     members = [
-        _of_shape(as_array(member, f"{name}[{n}]"), f"{name}[{n}]", (size,), columns)
+        _of_shape(as_array(member, f"{name}[{n}]", device=True), f"{name}[{n}]", (size,), columns)
         for n, (member, size) in enumerate(zip(values, Y.sizes.tolist(), strict=True))
     ]
     for n, member in enumerate(members):
+        same_device(**{"Y": Y.first, f"{name}[{n}]": member})
         if member.shape[1:] != members[0].shape[1:]:
             raise ValueError(
                 f"the members of {name} must have the same columns, "

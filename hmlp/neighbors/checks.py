@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import as_stored_points, native
+from hmlp.gate.arrays import as_stored_points, native, same_device
 from hmlp.gate.bfloat16 import BFLOAT16, narrowed
 from hmlp.gate.host import numeric
 from hmlp.pairs import scans
@@ -35,6 +35,7 @@ def dtype_name(dtype: np.dtype) -> str:
 def like(points: np.ndarray, Y: Any, metric: Any) -> np.ndarray:
     """A copy of Y that can follow the points: as wide, and the same numbers in their dtype."""
     given, dtype = as_stored_points(Y, "Y"), points.dtype
+    same_device(**{"Y": given, "the index": points})
     if given.shape[1] != points.shape[1]:
         raise ValueError(f"Y must have {points.shape[1]} coordinates, as the index has, but has shape {given.shape}")
     refuse_nan(metric, "Y", given)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmlp.gate.arrays import as_array, as_points, as_stored_points, native
+from hmlp.gate.arrays import Array, as_array, as_points, as_stored_points, is_host, native, same_device
 from hmlp.gate.outputs import allocate
 from hmlp.neighbors.checks import dtype_name, like, refuse_nan
 from hmlp.neighbors.index import Index
@@ -56,7 +56,7 @@ def knn(
     Parameters
     ----------
     X : array_like of shape (..., m, d), or a list of 2-D arrays
-        The queries.
+        The queries. CuPy arrays run on their GPU.
     Y : array_like of shape (..., n, d), or a list of 2-D arrays, optional
         The points to search. By default they are X, and each point is left out of its own list. Leading axes
         broadcast, and a list is a ragged batch that gives a list of (distances, indices).
@@ -135,6 +135,7 @@ class Neighbors:
     Parameters
     ----------
     Y : array_like of shape (n, d)
+        A CuPy array stays on its GPU. Queries and further points must then be there too, and `radius` is refused.
     metric, boxsize, **params
         As for `knn`.
 
@@ -160,7 +161,7 @@ class Neighbors:
         points = as_stored_points(Y, "Y")
         points = points.astype(native(points.dtype), order="C")
         copies = {
-            name: as_array(value, name).copy()
+            name: as_array(value, name, device=not is_host(points) and name != "boxsize").copy()
             for name, value in params.items()
             if name in (*ARRAY_PARAMETERS, "boxsize") and value is not None
         }
@@ -205,13 +206,14 @@ class Neighbors:
 
     def _searched(self, find: Callable[..., Any], X: ArrayLike | None, extent: Any, mask: Any) -> Any:
         index, x = self._index, None if X is None else self._queries(X)
-        if isinstance(index.metric, str):
+        if isinstance(index.metric, str) and is_host(index.form):
             return _REUSING[find](index.search(x), index.metric, x, extent, mask)
         return _among(find, index.search(x), index.metric, x, extent, mask)  # What it captures may have changed.
 
     def _queries(self, X: ArrayLike) -> np.ndarray:
         index = self._index
-        x, width = as_points(X, "X"), index.form.shape[1]
+        x, width = as_points(X, "X", device=True), index.form.shape[1]
+        same_device(**{"X": x, "the index": index.form})
         if x.shape[1] != width:
             raise ValueError(
                 f"X must have the same number of coordinates as the index, {width}, but has shape {x.shape}"
@@ -238,7 +240,7 @@ def _as_bytes(X: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _single_use(
     X: ArrayLike, Y: ArrayLike | None, metric: Choice, params: dict[str, Any]
 ) -> tuple[Search, Points, np.ndarray | None]:
-    x, y = point_sets(X, Y)
+    x, y = point_sets(X, Y, device=True)
     x_known, y_known = refuse_nan(metric, "X", x), None if y is x else refuse_nan(metric, "Y", y)
     measure = measure_for(metric, params, x, y, (y,))
     queries = measure.points(x, x_known)
@@ -299,6 +301,8 @@ def _nearest_in_batch(
 
 
 def _within(search: Search, X: Points, skip: np.ndarray | None, radius: ArrayLike, mask: Op | None) -> csr_array:
+    if not is_host(X.array):
+        raise TypeError("a search by radius does not run on a GPU; use knn, or copy the points to the host")
     ranking, dtype = search.values(X, mask=mask)
     descending = search.measure.formula.descending
     limits = _limits(radius, len(X), ranking.algebra.dtypes[0], dtype, descending)
@@ -390,10 +394,10 @@ def _refuse_too_many(search: Search, ranking: Pairing, X: Points, limits: np.nda
     allocate((pairs, _BYTES_PER_PAIR // 8), np.float64, hint=hint)
 
 
-def as_distances(values: np.ndarray, dtype: np.dtype, descending: bool) -> np.ndarray:
+def as_distances(values: Array, dtype: np.dtype, descending: bool) -> Array:
     """The metric's own values, from the floats by which the engine ordered them."""
     if descending:
         np.negative(values, out=values)
-    if dtype.kind in "iu" and abs(values).max(initial=0, where=np.isfinite(values)) >= 2**53:
+    if dtype.kind in "iu" and (np.isfinite(values) & (abs(values) >= 2**53)).any():
         raise OverflowError("metric gives integers of 2**53 or more, which cannot be ordered exactly; give floats")
     return rounded(with_worst(values, dtype), dtype)

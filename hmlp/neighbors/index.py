@@ -16,7 +16,7 @@ import numpy as np
 
 from hmlp.gate.bfloat16 import BFLOAT16
 from hmlp.gate.host import numeric
-from hmlp.gate.outputs import allocate
+from hmlp.gate.outputs import allocate, beside
 from hmlp.neighbors.selection import Search
 from hmlp.pairs.measure import Measure, is_estimating, measure_for
 from hmlp.pairs.metric import Choice
@@ -38,7 +38,7 @@ class _Room:
         """All their rows. `old` is not copied if it came from here and there is space."""
         memory, count = self._memory, len(old) + sum(map(len, new))
         if memory is None or old.base is not memory or count > len(memory):
-            memory = allocate((max(count, len(old) + len(old) // _SPARE), old.shape[1]), old.dtype)
+            memory = allocate((max(count, len(old) + len(old) // _SPARE), old.shape[1]), old.dtype, like=old)
             memory[: len(old)] = old
         np.concatenate(new, out=memory[len(old) : count])
         self._memory = memory
@@ -62,7 +62,7 @@ class Index:
     ) -> None:
         self.metric, self.params, self.count = metric, params, len(points)
         self.first = len(points) if first is None else first
-        self.form = np.empty((0, points.shape[1]), points.dtype)  # No points, of their width and dtype.
+        self.form = beside(points, np.empty((0, points.shape[1]), points.dtype))  # No points, but like them.
         self._points, self._waiting, self._room = points, list[np.ndarray](), _Room()
         self._layouts: _Layouts = {}
         self._locks = defaultdict[int, threading.Lock](threading.Lock)  # By process: a fork may copy one that is held.

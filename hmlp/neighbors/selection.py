@@ -18,6 +18,7 @@ import numpy as np
 
 from hmlp.distances import integers
 from hmlp.distances.expansion import Expansion
+from hmlp.gate.arrays import is_host
 from hmlp.gate.outputs import allocate
 from hmlp.gkmx.progress import tracking
 from hmlp.neighbors import least
@@ -119,9 +120,9 @@ class Search(Owner):
     def nearest(self, X: Points, k: int, skip: np.ndarray | None, ranking: Pairing, is_batch: bool = False) -> Nearest:
         """The metric's values as `values` has them, and the indices."""
         shape, hint = (ranking.a.shape[0], k), "ask for fewer neighbours, or pass the queries in parts"
-        indices = allocate(shape, np.int64, hint=hint)
-        result = Nearest(allocate(shape, ranking.algebra.dtypes[0], hint=hint), indices, skip)
-        if is_batch:
+        indices = allocate(shape, np.int64, like=X.array, hint=hint)
+        result = Nearest(allocate(shape, ranking.algebra.dtypes[0], like=X.array, hint=hint), indices, skip)
+        if is_batch or not is_host(indices):
             run(ranking.problem(result))
         elif root := integers.root_of(self.measure, X, self.Y):
             if not ran_pruned(ranking.problem(result)):

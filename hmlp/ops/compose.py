@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hmlp.ops.builder import TRUE, Builder
-from hmlp.ops.graph import Fold, Graph, Op
+from hmlp.ops.graph import Fold, Graph, Op, operand_name
 from hmlp.ops.kinds import INT64
 from hmlp.ops.limits import CACHED_TRACES
 
@@ -90,19 +91,29 @@ def sum_of_products(dtype: np.dtype) -> Fold:
     return Fold(Op(step), (dtype.type(0),), "add", (dtype.type(0),), Op(merge))
 
 
-def weighted_sums(weights: Any) -> Fold:
-    """The fold over j whose member r adds up `x0 * weights[j, r]`."""
-    step, merge = _weighted_sums(weights.dtype, weights.shape[1])
-    zeros = (weights.dtype.type(0),) * weights.shape[1]
-    return Fold(Op(step, (weights,)), zeros, "add", zeros, Op(merge))
+def unrolled(fold: Fold, weights: Sequence[Any], length: int) -> Fold:
+    """The fold of a `Weigh` with that many columns, as a fold over j alone. It has each column's state in turn."""
+    assert fold.identity is not None and fold.merge is not None
+    shift, dtypes = len(fold.step.values), tuple([each.dtype for each in weights])
+    steps, merges = _unrolled(fold.step.graph, fold.merge.graph, shift, dtypes, length)
+    step = _with_values(*steps, fold.step._replace(values=(*fold.step.values, *weights)))
+    return Fold(step, fold.identity * length, fold.known, fold.identity * length, _with_values(*merges, fold.merge))
 
 
-@functools.cache
-def _weighted_sums(dtype: np.dtype, count: int) -> tuple[Graph, Graph]:
-    b = Builder()
-    states, terms = ([b.emit("input", dtype, (), f"{prefix}{r}") for r in range(count)] for prefix in "cx")
+@functools.lru_cache(CACHED_TRACES)
+def _unrolled(
+    step: Graph, merge: Graph, shift: int, weights: tuple[np.dtype, ...], length: int
+) -> list[tuple[Graph, list[int]]]:
+    assert not step.faults
+    b, steps, merges = Builder(), list[int](), list[int]()
     j = b.emit("input", INT64, (), "j")
-    weights = [b.emit("load", dtype, (TRUE, j, b.const(r, INT64)), 0) for r in range(count)]
-    steps = [b.math("fma", terms[0], weight, state) for weight, state in zip(weights, states, strict=True)]
-    merges = [b.math("add", state, term) for state, term in zip(states, terms, strict=True)]
-    return b.finish(steps, ())[0], b.finish(merges, ())[0]
+    for p in range(length):
+        first, at = p * len(step.dtypes), b.const(p, INT64)
+        state, other = (
+            {f"{name}{n}": b.emit("input", dtype, (), f"{name}{first + n}") for n, dtype in enumerate(step.dtypes)}
+            for name in "cx"
+        )
+        loads = {operand_name("b", n): b.emit("load", x, (TRUE, j, at), shift + n) for n, x in enumerate(weights)}
+        steps += b.inline(step, state | loads | {"p": at}, 0)[0]
+        merges += b.inline(merge, state | other, 0)[0]
+    return [b.finish(steps, ()), b.finish(merges, ())]

@@ -61,7 +61,7 @@ class BatchDestination:
             arrays, self._targets = tuple([target.reshape(-1) for target in self._targets[0]]), []
         else:
             size = (batch.pairs() - batch.rows) // 2 if is_condensed else batch.pairs()
-            arrays = tuple([allocate((size,), dtype, hint=hint) for dtype in dtypes])
+            arrays = tuple([allocate((size,), dtype, like=batch.like, hint=hint) for dtype in dtypes])
         self.sink = Condense(arrays, batch.m) if is_condensed else Scatter(arrays, batch.pair_offsets())
 
     def shape_of(self, m: int, n: int) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ With a of shape (..., m, k) and b of shape (..., n, k), for every batch member a
 
 Every array has the same leading batch axes (broadcast them first) and any strides. `block` is the number of the
 block of rows under `Ranges`. A pair for which `mask(i, j, batch, block)` is false is not in the domain.
+
+It runs where the operands' arrays lie, and the outputs lie there too. Domains and picks are always on the host.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import beside
 from hmlp.microkernels.sweep import DescentCode, Ending
 from hmlp.ops.graph import Algebra, Op, Shortcut
 from hmlp.problem.domains import ALL_PAIRS, Domain, Ranges
@@ -58,9 +61,9 @@ class Operand(NamedTuple):
         return Operand(self.arrays, self.prepare, picks)
 
 
-def depthless(shape: Sequence[int]) -> Operand:
-    """The operand of a problem with no terms, in which v is just its start."""
-    return Operand((np.empty((*shape, 0), np.uint8),))
+def depthless(shape: Sequence[int], like: Array = None) -> Operand:
+    """The operand of a problem with no terms, in which v is just its start. It is on the device of `like`."""
+    return Operand((beside(like, np.empty((*shape, 0), np.uint8)),))
 
 
 class Opened(NamedTuple):

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.arrays import as_array, as_points, native
+from hmlp.gate.arrays import Array, as_array, as_points, is_host, native, same_device
 from hmlp.gate.host import is_array, leading_axes
+from hmlp.gate.outputs import beside
 from hmlp.gate.overlap import coincide
 from hmlp.microkernels.captured import data_address
 from hmlp.ops.graph import Op
@@ -72,11 +73,15 @@ class _Sets(list[np.ndarray]):
 
     def __init__(self, given: list[Any], name: str) -> None:
         is_plain = set(map(type, given)) == {np.ndarray} and all(x.dtype.kind != "V" for x in given)  # As bfloat16 is.
-        super().__init__(given if is_plain else [as_points(x, f"{name}[{n}]") for n, x in enumerate(given)])
+        if not is_plain:
+            given = [as_points(x, f"{name}[{n}]", device=True) for n, x in enumerate(given)]
+            for n, x in enumerate(given[1:], 1):
+                same_device(**{f"{name}[0]": given[0], f"{name}[{n}]": x})
+        super().__init__(given)
         # Each dtype, with a point's shape and strides, and the last member that has them.
         self.forms = {(x.dtype, x.shape[1:], x.strides[1:]): n for n, x in enumerate(self)}
         for n in self.forms.values():
-            as_points(self[n], f"{name}[{n}]")
+            as_points(self[n], f"{name}[{n}]", device=True)
 
 
 class Side:
@@ -92,14 +97,15 @@ class Side:
             self.shape = self.stored_shape = (len(given),)
             self.sizes = np.fromiter(map(len, self._arrays), np.int64)
         else:
-            stack = as_array(given, name)
-            stack = stack if stack.ndim > 2 else as_points(stack, name)
+            stack = as_array(given, name, device=True)
+            stack = stack if stack.ndim > 2 else as_points(stack, name, device=True)
             self.shape = stack.shape[:-2]
             stack = stack[tuple([slice(None if stride or distinct else 1) for stride in stack.strides[:-2]])]
             self.stored_shape, count = stack.shape[:-2], math.prod(stack.shape[:-2])
             self._arrays = _Sets([stack.reshape(count * stack.shape[-2], stack.shape[-1])], name)
             self.sizes, self.size = np.full(count, stack.shape[-2], np.int64), stack.shape[-2]
         self.starts, self.lines = starts_of(self.sizes), int(self.sizes.sum())
+        self.first = self._arrays[0] if self._arrays else None  # Some of the points, which show the device.
         self.width = self._arrays[0].shape[1] if self._arrays else 0
         for (_, (width,), _), n in self._arrays.forms.items():
             if width != self.width:
@@ -110,20 +116,20 @@ class Side:
         self.dtype = native(np.result_type(*[dtype for dtype, _, _ in self._arrays.forms] or [np.dtype(float)]))
 
     @cached_property
-    def flat(self) -> np.ndarray:
+    def flat(self) -> Array:
         """All the lines in one 2-D array."""
         if len(self._arrays) == 1:
             return self._arrays[0]
-        return np.concatenate([np.empty((0, self.width), self.dtype), *self._arrays])
+        return np.concatenate([beside(self.first, np.empty((0, self.width), self.dtype)), *self._arrays])
 
     @cached_property
-    def source(self) -> tuple[np.ndarray, np.ndarray | None]:
+    def source(self) -> tuple[Array, np.ndarray | None]:
         """The same for the packer: an array, and the picks of its lines if it needs any.
 
-        A list's arrays are left where they lie. The picks are then distances in bytes from the first point.
+        On the host, a list's arrays are left where they lie. The picks are then distances in bytes from the first point.
         """
         arrays, sizes = list(compress(self._arrays, self.sizes.tolist())), self.sizes[self.sizes > 0]
-        if len(arrays) < 2 or len(self._arrays.forms) > 1:
+        if len(arrays) < 2 or len(self._arrays.forms) > 1 or not is_host(self.first):
             return self.flat, None
         addresses = np.fromiter(map(data_address, arrays), np.int64)
         strides = np.array([array.strides[0] for array in arrays], np.int64)
@@ -140,6 +146,8 @@ class Batch:
     def __init__(self, X: Any, Y: Any, distinct: bool = False) -> None:
         self.x = Side(X, "X", distinct and Y is None)
         self.y = self.x if Y is None else Side(Y, "Y", distinct)
+        same_device(X=self.x.first, Y=self.y.first)
+        self.like = self.x.first  # For `allocate`.
         self.is_ragged, self.shape = self.x.is_ragged or self.y.is_ragged, _common_shape(self.x, self.y)
         self.count = math.prod(self.shape)
         self.numbers = np.arange(self.count)  # What a function gets as `batch`.
@@ -211,7 +219,7 @@ class Batch:
     def may_use_trees(self) -> bool:
         """Whether its members are best taken one at a time, so that each can skip the pairs that are far apart."""
         is_narrow = max(self.x.width, self.y.width) <= MAX_DEPTH
-        return self.count > 1 and is_narrow and self.pairs() >= WORTH_A_TREE * self.count
+        return self.count > 1 and is_narrow and is_host(self.like) and self.pairs() >= WORTH_A_TREE * self.count
 
     def pair_offsets(self) -> np.ndarray:
         """For each row: with a column added, the pair's place among all the members' matrices in turn."""
@@ -221,7 +229,7 @@ class Batch:
         """Each row's column numbers as its member's j. -1 stays."""
         if self.count == 1:
             return columns
-        first = self.first_columns.repeat(self.m).reshape(-1, *[1] * (columns.ndim - 1))
+        first = beside(columns, self.first_columns.repeat(self.m)).reshape(-1, *[1] * (columns.ndim - 1))
         return np.where(columns < 0, -1, columns - first)
 
     def by_rows(self, result: np.ndarray) -> Any:
@@ -243,7 +251,7 @@ class Batch:
         """Likewise, if it is the pairs with j > i."""
         if not self.is_ragged:
             return result.reshape(*self.shape, self.x.size * (self.x.size - 1) // 2)
-        return np.split(result, np.cumsum(self.m * (self.m - 1) // 2))[:-1]
+        return np.split(result, np.cumsum(self.m * (self.m - 1) // 2).tolist())[:-1]
 
     def by_members(self, result: np.ndarray) -> Any:
         return list(result) if self.is_ragged else result.reshape(*self.shape, *result.shape[1:])
@@ -298,4 +306,4 @@ def _gated(given: Any, name: str) -> Any:
     """An array, or a list of 2-D arrays."""
     if is_ragged(given):
         return _Sets(given, name)
-    return as_array(given, name)
+    return as_array(given, name, device=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hmlp.gate.arrays import is_host
 from hmlp.gate.blocks import Runs
 from hmlp.ops.graph import Op
 from hmlp.ops.rewrite import reindexed
@@ -28,6 +29,8 @@ class Listed(Batch):
     """A batch of one member. The points of X that are in no block make a last one, without columns."""
 
     def __init__(self, X: np.ndarray, Y: np.ndarray, rows: Runs, columns: Runs) -> None:
+        if not is_host(X):
+            raise TypeError("blocks does not run on a GPU; use a mask or a batch, or copy the points to the host")
         is_unlisted = np.ones(len(X), bool)
         is_unlisted[rows.indices] = False
         unlisted = np.flatnonzero(is_unlisted)

@@ -13,7 +13,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hmlp.gate.arrays import Array, is_host
 from hmlp.gate.box import checked_box
+from hmlp.gate.host import is_on_cuda
 from hmlp.gate.outputs import allocate
 from hmlp.gkmx.progress import counted_as
 from hmlp.microkernels.lower import arithmetic_cost
@@ -29,7 +31,6 @@ from hmlp.ops.periodic import as_seen, function_in_box
 from hmlp.ops.recorder import Recorder
 from hmlp.ops.rewrite import no_terms
 from hmlp.ops.signs import simplified_by_signs
-from hmlp.ops.tensors import Tensor
 from hmlp.ops.trace import INDEX, Traced, arity, recording, trace
 from hmlp.ops.vectors import Point, Vector
 from hmlp.problem.problem import Problem, depthless
@@ -73,8 +74,6 @@ def traced(
     found = trace(f, name, arguments[:count])
     if isinstance(found, str):
         raise TypeError(f"{name} cannot be compiled because {found}. {_WHAT_WORKS}")
-    if not all(isinstance(value, np.ndarray | np.generic | Point | Tensor) for value in found.op.values):
-        raise TypeError(f"{name} reads a device array, but a function of points runs on the CPU; copy it to the host")
     for message in found.cautions:
         caution(message)
     return found if box is None else found._replace(op=function_in_box(found.op, box, x, y))
@@ -85,6 +84,8 @@ def program_of(
     f: Any, batch: Batch, name: str = "f", most_arguments: int = 5, *, mask: Op | None = None, boxsize: Any = None
 ) -> Iterator[Program]:
     function = traced(f, batch.x, batch.y, name, most_arguments, boxsize=boxsize)
+    if is_host(batch.like) and any(is_on_cuda(value, name) for value in function.op.values):
+        raise TypeError(f"{name} reads a device array, but the points are on the host; move one of them")
     with recording(name) as r:
         yield Program(r, function, batch, mask)
 
@@ -140,7 +141,11 @@ class Program:
         graph, slots = r.finish([exists], list(errors))
         return Op(graph, tuple(map(self.value, slots)), tuple(errors.values()))
 
-    def load(self, array: np.ndarray, *positions: int) -> int:
+    def allocate(self, shape: tuple[int, ...], dtype: Any, hint: str = "") -> Array:
+        """On the points' device."""
+        return allocate(shape, dtype, like=self.batch.like, hint=hint)
+
+    def load(self, array: Array, *positions: int) -> int:
         """The node for an element whose indices are those nodes, which are in range."""
         self.r.values.append(array)
         return self.r.emit("load", array.dtype, (TRUE, *positions), len(self.r.values) - 1)
@@ -169,7 +174,7 @@ class Program:
             return "i" if "i" in used else None
         return None if "i" in used or ("block" in used and self.batch.shares_y) else "j"
 
-    def table(self, node: int, order: Any = "C") -> np.ndarray:
+    def table(self, node: int, order: Any = "C") -> Array:
         """The values of a node of one point: a row for each point, and a column for each value of its index."""
         r, batch, side = self.r, self.batch, self.side_of(node)
         points, length = batch.rows if side == "i" else batch.columns, 1
@@ -180,11 +185,11 @@ class Program:
             blocks = len(batch.owners) + np.arange(batch.count)  # See `_bound`.
             names[self.block] = self.load(blocks.repeat(batch.m if side == "i" else batch.n), self.i)
         shape, finish = (points, length), self.op(substituted(r, [node], names))
-        out = allocate(shape, r.dtype(node)) if order == "C" else allocate(shape[::-1], r.dtype(node)).T
+        out = self.allocate(shape, r.dtype(node)) if order == "C" else self.allocate(shape[::-1], r.dtype(node)).T
         if batch.rows:
             algebra = Algebra(no_terms(out.dtype), finish, None, (out.dtype,), False)
             with counted_as(0):
-                run(Problem(algebra, depthless([points]), depthless([length]), Store((out,))))
+                run(Problem(algebra, depthless([points], out), depthless([length], out), Store((out,))))
         return out
 
     def _with_known_values(self, roots: list[int]) -> list[int]:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.gate.outputs import allocate, check_room
+from hmlp.gate.arrays import Array, is_host
+from hmlp.gate.outputs import allocate_full, beside, check_room
 from hmlp.ops import kinds
 from hmlp.ops.compose import fused
 from hmlp.ops.graph import Algebra, Fold
@@ -26,7 +27,7 @@ from hmlp.programs.monoids import MONOIDS, Monoid, State
 from hmlp.programs.program import Program
 from hmlp.programs.stages import SecondProduct, posed
 from hmlp.run import run
-from hmlp.tape import empty, full
+from hmlp.tape import full
 
 _HINT = "pass a reduce, which forms no matrix"
 _HEADROOM = 2.0**40  # More than the number of terms in a sum.
@@ -60,8 +61,9 @@ def _given(program: Program, results: list[Any]) -> Any:
 def every_pair(program: Program) -> Any:
     batch, members = program.batch, program.members
     pairs = batch.pairs()
-    check_room(pairs * sum(dtype_of(x).itemsize * (len(x) if type(x) is Vector else 1) for x in members), _HINT)
-    outs = [allocate((pairs, *_shape_of(member)), dtype_of(member), hint=_HINT) for member in members]
+    size = pairs * sum(dtype_of(x).itemsize * (len(x) if type(x) is Vector else 1) for x in members)
+    check_room(size, _HINT, like=batch.like)
+    outs = [program.allocate((pairs, *_shape_of(member)), dtype_of(member), _HINT) for member in members]
     values, arrays = list[int](), list[np.ndarray]()
     for member, out in zip(members, outs, strict=True):
         if _is_long(member):
@@ -91,7 +93,7 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
         if r.nodes[node][3] in program.dependence[second.elements[0]._node]
     ]
     kept = list(dict.fromkeys([*second.values, *used, program.j]))
-    tables = {node: empty(len(out), r.dtype(node)) for node in kept}
+    tables = {node: program.allocate((len(out),), r.dtype(node), _HINT) for node in kept}
     _store(program, kept, list(tables.values()))
     looked_up = {node: program.load(table, pair) for node, table in tables.items()}
     inputs = {node: looked_up[node] for node in used} | {program.p: place}
@@ -100,7 +102,7 @@ def _store_vectors(program: Program, vector: Vector, out: np.ndarray) -> None:
         inputs[node] = program.load(weights, looked_up[program.j], place)
     finish = program.op(substituted(r, [second.elements[0]._node], inputs))
     algebra = Algebra(no_terms(finish.graph.dtypes[0]), finish, None, (out.dtype,), False)
-    run(Problem(algebra, depthless(out.shape[:1]), depthless(out.shape[1:]), Store((out,))))
+    run(Problem(algebra, depthless(out.shape[:1], out), depthless(out.shape[1:], out), Store((out,))))
 
 
 def folded(program: Program, name: str) -> Any:
@@ -136,7 +138,7 @@ def _states_of(program: Program, members: Sequence[Any], name: str, first_j: int
         return np.promote_types(dtype, np.float64) if is_wide else dtype
 
     states = [
-        [allocate((program.batch.rows, *_shape_of(member)), kept(monoid, x.dtype)) for x in monoid.identity]
+        [program.allocate((program.batch.rows, *_shape_of(member)), kept(monoid, x.dtype)) for x in monoid.identity]
         for member, monoid in zip(members, monoids, strict=True)
     ]
     shared: list[tuple[Monoid, State]] = []
@@ -270,7 +272,9 @@ def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     monoid = MONOIDS["sum"](_dtype_of_mean([dtype_of(score), dtype_of(value)]))
     vector = value if type(value) is Vector else Vector(value, 1)
     number, real = type(monoid.identity[0]), monoid.identity[0].real.dtype
-    out, second = allocate((rows, len(vector)), number), SecondProduct(program, vector, reserved=1)
+    if not is_host(program.batch.like):
+        return _softmax_in_two_passes(program, score.astype(real), vector, number)
+    out, second = program.allocate((rows, len(vector)), number), SecondProduct(program, vector, reserved=1)
     peaks, sums = full((2, rows, 1), 0, np.float64)
     share = r.symbol(r.emit("input", real, (), "x0"), kinds.OF_CLASS[real.type])
 
@@ -284,10 +288,19 @@ def softmax_state(program: Program) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     if len(vector):
         average(second.elements[0].astype(number), out)
     if not np.isfinite(out).all():  # A sum can overflow where its mean does not.
-        lowered = allocate(out.shape, number)
+        lowered = program.allocate(out.shape, number)
         average(second.elements[0].astype(number) * (1 / _HEADROOM), lowered)
         np.copyto(out, lowered * _HEADROOM, where=np.isfinite(lowered) & ~np.isfinite(out))
     return peaks, sums, out
+
+
+def _softmax_in_two_passes(program: Program, score: Any, vector: Vector, number: Any) -> tuple[Array, Array, Array]:
+    """For a GPU, where a row's columns are spread over threads that cannot share a running peak."""
+    ((peaks, sums),) = _states_of(program, [score], "logsumexp", None)
+    peak, total = (program.r.typed(program.load(array, program.i)) for array in (peaks, sums))
+    share = np.exp(score - peak) * np.where(total == 0, 0, 1 / total).astype(score.dtype)
+    ((means,),) = _states_of(program, [Vector(share * vector.element.astype(number), len(vector))], "sum", None)
+    return peaks[:, None].astype(np.float64), sums[:, None], means
 
 
 def softmax_result(sums: np.ndarray, means: np.ndarray, dtypes: Sequence[np.dtype], is_vector: bool) -> np.ndarray:
@@ -318,7 +331,7 @@ def least_keys(program: Program, k: int, largest: bool) -> tuple[np.ndarray, np.
     if dtype.kind in "iu" and dtype.itemsize == 8:
         message = "TopK compares integers as float64, and f gave one of 2**53 or more in size; convert it to float"
         program.faults[(abs(key) >= 2.0**53)._node] = lambda: OverflowError(message)
-    values, columns = allocate((batch.rows, k), COMPUTED[key._kind]), allocate((batch.rows, k), INT64)
+    values, columns = (program.allocate((batch.rows, k), each) for each in (COMPUTED[key._kind], INT64))
     if k:
         run(posed(program, [(-key if largest else key)._node], Nearest(values, columns)))
     return values, columns
@@ -352,12 +365,12 @@ def histogram(program: Program, edges: np.ndarray) -> Any:
     _require_real("Histogram", *members)
     counted = bin_of(members[0], edges)
     weights = [program.r.force(weight, "float64") for weight in members[1:]]
-    check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins")
-    bins = full((len(batch.owners), len(edges) + 1), 0, np.float64 if weights else np.int64)
+    check_room(8 * len(batch.owners) * (len(edges) + 1), "use fewer bins", like=batch.like)
+    bins = allocate_full((len(batch.owners), len(edges) + 1), 0, np.float64 if weights else np.int64, like=batch.like)
     run(posed(program, [counted._node, *weights], Tally(bins)))
-    totals = full((batch.count, len(edges) - 1), 0, bins.dtype)
+    totals = allocate_full((batch.count, len(edges) - 1), 0, bins.dtype, like=bins)
     with np.errstate(all="ignore"):
-        np.add.at(totals, batch.owners, bins[:, 1:-1])
+        np.add.at(totals, beside(bins, batch.owners), bins[:, 1:-1])
     return batch.by_members(totals)
 
 

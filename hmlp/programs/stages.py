@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hmlp.gate.outputs import beside
 from hmlp.ops.builder import TRUE, is_exact
 from hmlp.ops.compose import fused
 from hmlp.ops.graph import Algebra, Fold, operand_name
@@ -42,7 +43,7 @@ def paired(program: Program, values: Sequence[int], dtypes: Sequence[np.dtype], 
     else:
         floats = [node.dtype for node in finish.graph.nodes if node.dtype.kind in "fc"] or finish.graph.dtypes
         fold = no_terms(min(floats, key=lambda dtype: dtype.itemsize))
-        a, b = depthless([program.batch.rows]), depthless([program.batch.columns])
+        a, b = (depthless([count], program.batch.like) for count in (program.batch.rows, program.batch.columns))
     algebra = Algebra(fold, finish, reduce, tuple(dtypes), len(dtypes) > 1)
     return Pairing(algebra, a, b, None, program.batch.ranges, mask=program.mask, clouds=program.batch.clouds)
 
@@ -125,6 +126,7 @@ class _FirstProduct:
         arrays, picks = zip(
             *sources.values() or [(np.broadcast_to(np.uint8(0), (count, self.depth)), None)], strict=True
         )
+        arrays = tuple([beside(program.batch.like, array) for array in arrays])
         if all(each is None for each in picks):
             return Operand(arrays, prepare)
         return Operand(arrays, prepare, tuple([np.arange(count) if each is None else each for each in picks]))

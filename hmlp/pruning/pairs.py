@@ -37,7 +37,7 @@ class Pairs(Assembly):
     then is the node `exists`.
     """
 
-    def __init__(self, problem: Problem, mask: Op | None) -> None:
+    def __init__(self, problem: Problem, mask: Op | None, *, unrolls: bool = True) -> None:
         super().__init__()
         self.problem, self.i, self.j = problem, self.input("i", INT64), self.input("j", INT64)
         self.free: dict[str, Range] = {}  # Further inputs, which may take any number in their ranges.
@@ -50,7 +50,7 @@ class Pairs(Assembly):
         (self.exists,), self.faults = self.include(mask, self.indices) if mask else ([TRUE], [])
         self.may_exist = self.any_of([self.exists, *(node for node, _ in self.faults)])  # Or the mask raises.
         self.results: list[int] | None = None
-        if self.is_whole and problem.shape.k <= deepest(problem) and problem.start is None:
+        if unrolls and self.is_whole and problem.shape.k <= deepest(problem) and problem.start is None:
             self.results = self._unrolled()
 
     def _included(self, op: Op, inputs: dict[str, int]) -> list[int]:
@@ -115,10 +115,11 @@ class Pairs(Assembly):
 
 
 def foldless(finish: Op, m: int, n: int, sink: Sink, reduce: Fold | None = None) -> Problem:
-    """The problem that gives the sink an op of i and j."""
+    """The problem that gives the sink an op of i and j. It runs where the sink's outputs lie."""
+    like = next(iter(sink.outputs), None)
     dtypes = tuple([out.dtype for out in sink.outputs])
     algebra = Algebra(no_terms(narrowest_float(finish.graph.nodes)), finish, reduce, dtypes, len(dtypes) > 1)
-    return Problem(algebra, depthless([m]), depthless([n]), sink)
+    return Problem(algebra, depthless([m], like), depthless([n], like), sink)
 
 
 def narrowest_float(nodes: Nodes) -> np.dtype:

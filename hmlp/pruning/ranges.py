@@ -29,7 +29,7 @@ def kept_ranges(walk: Walk, domain: Ranges, may_grow: bool) -> tuple[Ranges, flo
     walk.solve(problem)
     assert isinstance(problem.sink, Runs)
     runs, n = np.concatenate(problem.sink.found), walk.columns.count
-    best = _joined(domain.row_edges, runs["row"], runs["column"], runs["value"].astype(np.int64), n)
+    best = joined(domain.row_edges, runs["row"], runs["column"], runs["value"].astype(np.int64), n)
     if may_grow:
         best = min(_by_doubling(best, n), _by_equals(best, n), key=_cost)
     return best, _cost(best) / domain.pairs()
@@ -58,10 +58,10 @@ def _by_equals(ranges: Ranges, n: int) -> Ranges:
 def _in_groups(ranges: Ranges, is_first: np.ndarray, n: int) -> Ranges:
     """With each block joined to the one before, unless it `is_first`."""
     groups, (begins, ends) = (np.cumsum(is_first) - 1).repeat(np.diff(ranges.range_edges)), ranges.columns.T
-    return _joined(ranges.row_edges[np.append(is_first, True)], groups, begins, ends, n)
+    return joined(ranges.row_edges[np.append(is_first, True)], groups, begins, ends, n)
 
 
-def _joined(row_edges: np.ndarray, blocks: np.ndarray, begins: np.ndarray, ends: np.ndarray, n: int) -> Ranges:
+def joined(row_edges: np.ndarray, blocks: np.ndarray, begins: np.ndarray, ends: np.ndarray, n: int) -> Ranges:
     """Each block's runs, in order, with those that overlap or nearly touch as one."""
     offsets = blocks * (n + 2 * _OPENING)  # All the blocks' columns then lie on one line.
     # Sorted apart, the runs leave a gap wherever one more begins only after as many have ended.

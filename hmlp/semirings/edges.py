@@ -9,10 +9,10 @@ import numpy as np
 from hmlp.gate.arrays import as_array, is_sparse
 
 
-def as_graph(W: Any) -> Any:
-    """A square ndarray or SciPy sparse array."""
+def as_graph(W: Any, *, device: bool = False) -> Any:
+    """A square ndarray or SciPy sparse array. `device` is as for `as_array`."""
     if not is_sparse(W):
-        W = as_array(W, "W")
+        W = as_array(W, "W", device=device)
     if W.ndim != 2 or W.shape[0] != W.shape[1]:
         raise ValueError(f"W must be a square matrix of edge weights, but has shape {W.shape}")
     return W
@@ -49,7 +49,7 @@ def _saturated(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def check_weights(edges: np.ndarray, missing: float, *, are_added: bool) -> None:
     """Refuses NaN, and -inf among weights that will be added to inf."""
-    least = edges.min(axis=1, initial=np.inf)
-    for row in np.flatnonzero(~(least > -np.inf) if are_added else np.isnan(least))[:1]:
+    least = edges.min(axis=1) if edges.size else np.empty(0)
+    for row in np.flatnonzero(~(least > -np.inf) if are_added else np.isnan(least))[:1].tolist():
         found, allowed = "NaN" if np.isnan(least[row]) else "-inf", "finite" if are_added else "a number"
         raise ValueError(f"W has {found} in row {row}; a weight must be {allowed}, or {missing} for a missing edge")

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from hmlp.gate.arrays import Array, is_host
 from hmlp.microkernels.pivoting import pivot_on_all
 from hmlp.ops.graph import Algebra
 from hmlp.problem.problem import Operand, Problem
@@ -33,13 +34,21 @@ def close(D: np.ndarray, best: np.ufunc, algebra: Algebra, empty_path: float) ->
         low, high = block * n // count, (block + 1) * n // count
         pivots = slice(low, high)
         # Paths between the pivots; then from them to everywhere; then from everywhere else through them.
-        as_step(pivot_on_all, D[pivots, pivots], algebra.fold.step)
+        _close_block(D[pivots, pivots], algebra)
         if (D.diagonal()[pivots] != empty_path).any():  # Such a cycle shows in the block of its highest vertex.
             raise ImprovingCycle
         for rows in (D[pivots], D[:low], D[high:]) if count > 1 else ():
             if len(rows):
                 _relax(rows, rows[:, pivots], D[pivots], algebra)
     np.fill_diagonal(D, empty_path)  # Rounding on a cycle of weight zero may have left a little less.
+
+
+def _close_block(D: Array, algebra: Algebra) -> None:
+    """A GPU would idle over one pivot at a time. There each product doubles the number of edges that a path may have."""
+    if is_host(D):
+        return as_step(pivot_on_all, D, algebra.fold.step)
+    for _ in range((len(D) - 1).bit_length()):
+        _relax(D, D, D, algebra)
 
 
 def _relax(D: np.ndarray, first: np.ndarray, second: np.ndarray, algebra: Algebra) -> None:

@@ -33,7 +33,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     W : (n, n) array_like or SciPy sparse array
         ``W[i, j]`` is the weight of the edge from i to j, and may be negative. In a dense array only
         infinity means "no edge", and 0 is an edge. In a sparse one, the stored entries are the edges.
-        In a bool one, True is an edge of weight 1 and False is none.
+        In a bool one, True is an edge of weight 1 and False is none. A CuPy array runs on its GPU.
     directed : bool, default True
         If false, an edge may be taken either way, at the lesser of ``W[i, j]`` and ``W[j, i]``.
     return_predecessors : bool, default False
@@ -67,13 +67,13 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
     >>> distances[0], predecessors[0]
     (array([0., 1., 3.]), array([-9999,     0,     1], dtype=int32))
     """
-    W = as_graph(W)
+    W = as_graph(W, device=True)
     if W.dtype.kind == "c":
         raise TypeError("W is complex, but edge weights must be real")
     narrow = W.dtype.kind == "f" and W.dtype.itemsize <= 4
-    distances = allocate(W.shape, np.float32 if narrow else np.float64, hint=_HINT)
+    distances = allocate(W.shape, np.float32 if narrow else np.float64, like=None if is_sparse(W) else W, hint=_HINT)
     if return_predecessors:  # They are int32, and finding them takes a copy of the edges.
-        check_room(2 * distances.nbytes + 4 * distances.size, _HINT)
+        check_room(2 * distances.nbytes + 4 * distances.size, _HINT, like=distances)
     _read_edges(W, directed, distances)
     if _looks_zero_filled(W):
         warn(
@@ -93,7 +93,7 @@ def shortest_paths(W: Any, *, directed: bool = True, return_predecessors: bool =
 
 def _looks_zero_filled(W: Any) -> bool:
     """Whether a dense matrix seems to mark its missing edges with 0, as SciPy's do."""
-    if is_sparse(W) or W.dtype.kind == "b" or W.max(initial=0) == np.inf:
+    if is_sparse(W) or W.dtype.kind == "b" or not W.size or W.max() == np.inf:
         return False
     is_zero = W == 0  # Counting in W itself would crash NumPy where its strides are gigabytes.
     return bool(np.count_nonzero(is_zero) > is_zero.trace())
@@ -129,7 +129,7 @@ def find_distances(D: np.ndarray, read_again: Callable[[np.ndarray], None] | Non
     except ImprovingCycle:
         if read_again is None:
             raise negative_cycle() from None
-    read_again(wide := D if D.dtype == np.float64 else allocate(D.shape, np.float64, hint=_HINT))
+    read_again(wide := D if D.dtype == np.float64 else allocate(D.shape, np.float64, like=D, hint=_HINT))
     try:
         close(wide, np.minimum, _min_plus(wide.dtype, rounds_up=True), 0)
     except ImprovingCycle:

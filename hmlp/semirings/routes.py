@@ -12,7 +12,8 @@ from functools import cache
 
 import numpy as np
 
-from hmlp.gate.outputs import allocate
+from hmlp.gate.arrays import Array, is_host
+from hmlp.gate.outputs import allocate, beside
 from hmlp.jit.compiled import cached
 from hmlp.ops.algebra import gkmm_algebra
 from hmlp.ops.graph import Algebra
@@ -26,15 +27,46 @@ NONE = -9999  # SciPy's mark for "no predecessor".
 _ROOTED, _STRAY, _UNSEEN, _ABSENT = range(4)
 
 
-def predecessors(D: np.ndarray, W: np.ndarray) -> np.ndarray:
+def predecessors(D: Array, W: Array) -> Array:
     """SciPy's predecessor matrix, from finished distances and the dense edges. Overwrites W's diagonal."""
     np.fill_diagonal(W, np.inf)
-    P = allocate(D.shape, np.int32)
-    run(Problem(_last_hop(D.dtype), Operand((D,)), Operand((W.T,)), Store((P,))))
-    np.fill_diagonal(P, NONE)
-
-    _root_strays(P, D, W)
+    np.fill_diagonal(P := _best_hops(D, W), NONE)
+    if is_host(P):
+        _root_strays(P, D, W)
+    else:
+        _root_strays_in_rounds(P, D, W)
     return P
+
+
+def _best_hops(D: Array, W: Array) -> Array:
+    P = allocate(D.shape, np.int32, like=D)
+    run(Problem(_last_hop(D.dtype), Operand((D,)), Operand((W.T,)), Store((P,))))
+    return P
+
+
+def _root_strays_in_rounds(P: Array, D: Array, W: Array) -> None:
+    """For a GPU. Each round attaches, in every row at once, the strays that a rooted vertex reaches best."""
+    vertices = sources = beside(P, np.arange(len(P), dtype=np.int32))
+
+    def lengths(hops: Array) -> Array:
+        hops = np.maximum(hops, 0)
+        return np.take_along_axis(D[sources], hops, 1) + W[hops, vertices]
+
+    while len(sources):
+        ends = np.where(P[sources] < 0, vertices, P[sources])
+        for _ in range(len(P).bit_length()):  # Each doubles the hops that have been followed.
+            ends = np.take_along_axis(ends, ends, 1)
+        is_rooted = ends == sources[:, None]
+        rows = np.flatnonzero((~is_rooted & (P[sources] >= 0)).any(axis=1))
+        if not len(rows):
+            return
+        sources, is_rooted = sources[rows], is_rooted[rows]
+        old, new = P[sources], _best_hops(np.where(is_rooted, D[sources], D.dtype.type(np.inf)), W)
+        may_join = ~is_rooted & (old >= 0) & (new >= 0)
+        excess = np.where(may_join, lengths(new) - lengths(old), np.inf)
+        joins = may_join & (excess <= np.maximum(excess.min(axis=1, keepdims=True), 0))
+        P[sources] = np.where(joins, new, old)
+        sources = sources[joins.any(axis=1)]
 
 
 @step

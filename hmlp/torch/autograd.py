@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hmlp.gate.device import adopt, on_stream
 from hmlp.gradients.operations import Operation
 
 # An operator takes only tensors and plain values, so it finds its operation here.
@@ -21,10 +22,26 @@ def _run(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(torch.from_numpy, _OPERATIONS[key].run([tensor.numpy(force=True) for tensor in inputs])))
 
 
+@_run.register_kernel("cuda")
+def _run_on_gpu(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """On PyTorch's current stream, into PyTorch's own memory."""
+    gpu, outputs = inputs[0].device, _empty_outputs(_OPERATIONS[key], inputs[0])
+    with on_stream(gpu.index, torch.cuda.current_stream(gpu).cuda_stream):
+        views = (
+            [adopt(x.detach().resolve_conj().resolve_neg(), "a tensor") for x in each] for each in (inputs, outputs)
+        )
+        _OPERATIONS[key].fill(*views)
+    return outputs
+
+
 @_run.register_fake
 def _shapes(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     _RECORDED.add(operation := _OPERATIONS[key])
-    return [inputs[0].new_empty(out.shape, dtype=getattr(torch, out.dtype.name)) for out in operation.outputs]
+    return _empty_outputs(operation, inputs[0])
+
+
+def _empty_outputs(operation: Operation, like: torch.Tensor) -> list[torch.Tensor]:
+    return [like.new_empty(out.shape, dtype=getattr(torch, out.dtype.name)) for out in operation.outputs]
 
 
 class _Function(torch.autograd.Function):
@@ -53,4 +70,5 @@ class _Function(torch.autograd.Function):
 
 
 def apply(operation: Operation, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return _Function.apply(operation, *inputs)
+    gpu = next((x.device for x in inputs if x.is_cuda), None)
+    return _Function.apply(operation, *(inputs if gpu is None else [x.to(gpu) for x in inputs]))

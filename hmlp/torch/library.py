@@ -37,8 +37,8 @@ class Torch:
         return True
 
     def readable(self, tensor: Any, name: str) -> tuple[Any, np.dtype]:
-        if tensor.device.type not in ("cpu", "meta"):
-            raise TypeError(f"{name} is on {tensor.device}, but hmlp.torch runs on the CPU; move it with .cpu()")
+        if tensor.device.type not in ("cpu", "cuda", "meta"):
+            raise TypeError(f"{name} is on {tensor.device}, but hmlp.torch runs on the CPU or CUDA; use .cpu()")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} is sparse or nested; convert it with .to_dense() or .unbind()")
         tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
@@ -53,6 +53,10 @@ class Torch:
 
     def of_numpy(self, array: np.ndarray) -> Any:
         return torch.from_numpy(array)
+
+    def device_of(self, tensor: Any) -> str | None:
+        """PyTorch lets a number on the CPU meet tensors anywhere."""
+        return None if tensor.is_meta or (tensor.is_cpu and not tensor.ndim) else str(tensor.device)
 
     def constant(self, tensor: Any, name: str) -> np.ndarray:
         if tensor.requires_grad and torch.is_grad_enabled():

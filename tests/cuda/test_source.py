@@ -13,16 +13,15 @@ import numpy as np
 import pytest
 
 import hmlp
-from hmlp.cuda.plan import launches
+from hmlp.cuda.plan import launch_of
 from hmlp.cuda.source import OPTIONS, generate
 from hmlp.cuda.tiling import Limits, Tiling, Work, broken_rule, choose, forced
 from hmlp.gate.device import adopt
 from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, mask_op, prepare_op
 from hmlp.ops.graph import Graph, Native, Node, Op, Shortcut
-from hmlp.problem.domains import Band
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Reduce, Store
+from hmlp.problem.sinks import Reduce, Store, Within
 from tests.support.special import ROWS
 from tests.support.ufuncs import (
     REAL,
@@ -69,7 +68,7 @@ def nvrtc():
 
 
 def plan(problem, address=0):
-    return next(launches(problem, H100, lambda array: address))
+    return launch_of(problem, H100, lambda array: address)
 
 
 def outline(*shape, dtype=F32):
@@ -247,11 +246,6 @@ def test_vectors_follow_the_layout_and_the_tiling_does_not():
     assert access(outline(512, 256)[::2].T) == (4, False)
 
 
-def test_many_weights_take_several_launches():
-    problem = weighed(product(), outline(64, 19), outline(64, 19))
-    assert [len(each.kernel.out.dtypes) for each in launches(problem, H100, lambda array: 0)] == [8, 8, 3]
-
-
 def test_complex_numbers_are_refused():
     with pytest.raises(TypeError, match="complex64 is not supported on a GPU"):
         plan(product(dtype=np.complex64))
@@ -272,7 +266,7 @@ def test_an_op_that_was_not_traced_is_refused():
 def test_other_sinks_are_refused():
     problem = product()
     with pytest.raises(TypeError, match="does not run on a GPU"):
-        plan(problem._replace(domain=Band(0, 0)))
+        plan(problem._replace(sink=Within(np.zeros(64, F32), [])))
 
 
 class OnDevice:

@@ -186,7 +186,7 @@ def test_sample_weights_pass_the_gate(estimator):
             estimator().fit(CLEAN, VECTOR, sample_weight=weights)
 
 
-@pytest.mark.parametrize("name", ["gkmm_ref", "gkrm_ref", "explain", "shortest_paths", "knn", "pdist", "gemm"])
+@pytest.mark.parametrize("name", ["gkmm_ref", "gkrm_ref", "explain", "gemm"])
 def test_host_functions_do_not_fetch_cuda_arrays(name):
     argument, call = CALLS[name]
     with pytest.raises(TypeError, match=f"{argument} is a device array"):

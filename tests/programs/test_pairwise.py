@@ -193,8 +193,6 @@ DEVICE, MASKED = OnDevice(), np.ma.masked_less(X, 0)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((dot, DEVICE), TypeError, "X is a device array"),
-        ((dot, X, [Y, DEVICE]), TypeError, r"Y\[1\] is a device array"),
         ((lambda x, y, i, j: DEVICE[j] @ x, X), TypeError, "f reads a device array"),
         ((dot, X, MASKED), TypeError, "Y is masked"),
         ((lambda x, y, i, j: MASKED[j] @ x, X), TypeError, "masked"),

@@ -1,4 +1,4 @@
-"""The GPU back end on a real device, against the references, NumPy and the CPU."""
+"""Products, distances and kernel sums on a device, against the references, NumPy and the CPU."""
 
 import collections
 import math
@@ -18,6 +18,19 @@ from hmlp.cuda.tiling import TABLE, Tiling, forced
 from hmlp.run import run
 from hmlp.semirings import SEMIRINGS
 from tests.support import fuzz
+from tests.support.device import (
+    HAS_GPU,
+    SPLIT,
+    TINY,
+    check_with_host,
+    cp,
+    label,
+    needs_a_gpu,
+    numbers,
+    points,
+    same,
+    sent,
+)
 from tests.support.special import BESSEL, ROWS, TABLES, around, bessel_arguments
 from tests.support.ufuncs import (
     REAL,
@@ -27,34 +40,9 @@ from tests.support.ufuncs import (
     pairs,
 )
 
-cp = pytest.importorskip("cupy", reason="the device tests need CuPy")
-if not cp.cuda.is_available():
-    pytest.skip("the device tests need a CUDA device", allow_module_level=True)
+pytestmark = [pytest.mark.usefixtures("quick_device"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-# Small enough that small problems cross every boundary.
-TINY = [
-    Tiling(8, 4, 2, 4, 4),
-    Tiling(4, 8, 4, 8, 2, stages=1),
-    Tiling(4, 2, 2, 2, 2, stages=0),
-    Tiling(2, 1, 1, 1, 8, vector=1),
-]
-SPLIT = [
-    Tiling(8, 16, 2, 2, 4, split_k=3, split_n=2),
-    Tiling(4, 8, 1, 1, 2, stages=1, split_n=3),
-    Tiling(4, 4, 2, 1, 2, stages=0, split_k=2),
-]
 LAYOUTS = ["C", "F", "reversed", "stepped", "offset", "broadcast"]
-
-
-def label(value):
-    return "-".join(map(str, value)) if isinstance(value, Tiling) else None
-
-
-def numbers(*shape, dtype=np.float32, seed=0):
-    """Small integers, whose sums are exact in any order."""
-    return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)
 
 
 def laid_out(x, layout):
@@ -73,31 +61,9 @@ def laid_out(x, layout):
     return view
 
 
-def sent(x):
-    return cp.asarray(x) if isinstance(x, np.ndarray) else x
-
-
-def same(got, want, rtol=0.0, atol=0.0):
-    if isinstance(want, tuple | list):
-        assert type(got) is type(want)
-        for member, other in zip(got, want, strict=True):
-            same(member, other, rtol, atol)
-        return
-    assert isinstance(got, cp.ndarray)
-    if rtol:
-        assert_allclose(got.get(), np.asarray(want), rtol, atol, strict=True)
-    else:
-        assert_array_equal(got.get(), np.asarray(want), strict=True)
-
-
 def check(function, A, B, rtol=0.0, **ops):
     reference = gkmm_ref if function is gkmm else gkrm_ref
     same(function(opN, opN, sent(A), sent(B), **ops), reference(opN, opN, A, B, **ops), rtol)
-
-
-def check_with_host(function, *args, rtol=0.0, atol=0.0, **keywords):
-    got = function(*map(sent, args), **{name: sent(value) for name, value in keywords.items()})
-    same(got, function(*args, **keywords), rtol, atol)
 
 
 @pytest.mark.parametrize("dtype", REAL, ids=str)
@@ -192,6 +158,7 @@ def test_the_tables_tilings(tiling, m, n, k, layout):
     [(1500, 1400, 70), (300, 200, 3000), (3, 5, 100000), (1, 3000, 700), (3000, 1, 700), (20, 50000, 3)],
     ids=str,
 )
+@needs_a_gpu
 def test_shapes_as_the_table_serves_them(shape, dtype):
     m, n, k = shape
     A, B = numbers(m, k, dtype=dtype), numbers(k, n, dtype=dtype)
@@ -271,6 +238,7 @@ def test_batches(tiling):
         same(gkmm(opN, opN, [*map(sent, As)], [*map(sent, Bs)], **ops), gkmm_ref(opN, opN, As, Bs, **ops))
 
 
+@needs_a_gpu
 def test_more_batch_members_than_a_grid_axis_holds():
     A = numbers(70000, 2, 2)
     same(hmlp.matmul(sent(A), sent(A)), A @ A)
@@ -364,6 +332,7 @@ def test_gaps_in_out_are_untouched():
     same(whole, want)
 
 
+@needs_a_gpu
 def test_elements_more_than_4_gib_apart():
     whole = cp.empty((3, 2**29 + 4), "f4")
     A, out = whole[:, :4], whole[:, -3:]
@@ -373,6 +342,7 @@ def test_elements_more_than_4_gib_apart():
 
 @pytest.mark.parametrize("weights", [None, (), (2,)], ids=str)
 @pytest.mark.parametrize("tiling", [None, Tiling(32, 8, 1, 8, 4)], ids=label)
+@needs_a_gpu
 def test_a_million_float32_terms(tiling, weights):
     X, Y = cp.ones((2, 1), "f4"), cp.full((10**6, 1), 0.1, "f4")
     with forced(tiling):
@@ -399,10 +369,6 @@ METRICS = """braycurtis canberra chebyshev cityblock correlation cosine dice euc
     seuclidean sokalsneath sqeuclidean yule""".split()
 KERNELS = """rbf laplacian linear polynomial sigmoid cosine chi2 additive_chi2 exponential matern epanechnikov
     quartic multiquadric coulomb""".split()
-
-
-def points(count, width, dtype="f4"):
-    return np.random.default_rng([count, width]).random((count, width)).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -463,6 +429,7 @@ def test_kernel_sum_options(dtype):
         check_with_host(hmlp.kernel_sum, X, rtol=np.finfo(dtype).eps * 2000, **keywords)
 
 
+@needs_a_gpu
 def test_work_is_queued_on_each_threads_current_stream():
     host = numbers(700, 700)
 
@@ -478,6 +445,7 @@ def test_work_is_queued_on_each_threads_current_stream():
         list(pool.map(work, range(-2, 2)))
 
 
+@needs_a_gpu
 def test_other_libraries_arrays_are_used_in_place():
     torch = pytest.importorskip("torch")
     host = numbers(5, 5)
@@ -509,8 +477,8 @@ WRITES_OUT = {
 def torch(request):
     """PyTorch, while one library or neither is on a stream that does not wait for the default one."""
     torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch was built without CUDA")
+    if not (HAS_GPU and torch.cuda.is_available()):
+        pytest.skip("PyTorch has no GPU")
     streams = {"PyTorch's": torch.cuda.stream(torch.cuda.Stream()), "CuPy's": cp.cuda.Stream(non_blocking=True)}
     with streams.get(request.param, cp.cuda.Stream.null):
         yield torch
@@ -598,33 +566,6 @@ def test_unsupported_ops_and_dtypes_are_refused():
     assert not out.any()
 
 
-HOST_ONLY = {
-    "gkmm_ref": lambda x: gkmm_ref(opN, opN, x, x),
-    "gkrm_ref": lambda x: gkrm_ref(opN, opN, x, x),
-    "explain": lambda x: hmlp.explain(gkmm, opN, opN, x, x),
-    "shortest_paths": lambda x: hmlp.shortest_paths(x),
-    "pdist": lambda x: hmlp.pdist(x),
-    "pdist out": lambda x: hmlp.pdist(x.get(), out=cp.empty(6)),
-    "knn": lambda x: hmlp.knn(x),
-    "radius_neighbors": lambda x: hmlp.radius_neighbors(x, radius=1),
-    "Neighbors": lambda x: hmlp.Neighbors(x),
-    "Neighbors.knn": lambda x: hmlp.Neighbors(x.get()).knn(x, 1),
-    "kernel_logsumexp": lambda x: hmlp.kernel_logsumexp(x),
-    "KernelOperator": lambda x: hmlp.KernelOperator(x),
-    "gemm": lambda x: hmlp.blas.gemm(1, x, x),
-    "syrk": lambda x: hmlp.blas.syrk(1, x),
-    "trsm": lambda x: hmlp.blas.trsm(1, x, x),
-    "weights": lambda x: hmlp.kernel_sum(x.get(), weights=x),
-    "w": lambda x: hmlp.cdist(x.get(), w=x[0]),
-}
-
-
-@pytest.mark.parametrize("name", HOST_ONLY)
-def test_other_functions_refuse_device_arrays(name):
-    with pytest.raises((TypeError, ValueError), match="device|GPU"):
-        HOST_ONLY[name](cp.ones((4, 4)))
-
-
 def test_masks_and_boxes():
     rng = np.random.default_rng(0)
     X, weights = rng.normal(size=(40, 3)), rng.normal(size=(40, 2))
@@ -641,26 +582,4 @@ def test_masks_and_boxes():
 def test_bfloat16_is_widened_on_the_device(torch):
     X = torch.arange(12, device="cuda").reshape(4, 3).bfloat16()
     assert_array_equal(hmlp.cdist(X).get(), hmlp.cdist(X.float()).get(), strict=True)
-
-
-def test_gradients_refuse_a_tensor_on_the_device(torch):
-    X = torch.ones(4, 3, device="cuda", requires_grad=True)
-    with pytest.raises(TypeError, match="X is on cuda:0, but hmlp.torch runs on the CPU"):
-        hmlp.torch.cdist(X)
-    with pytest.raises(TypeError, match="X.*gradient"):
-        hmlp.cdist(X)
-
-
-def test_gradients_in_jax_stay_on_the_cpu(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
-    if jax.default_backend() == "cpu":
-        pytest.skip("JAX was installed without CUDA")
-    X, total = jax.numpy.eye(3), lambda X: hmlp.jax.cdist(X, np.zeros((1, 3))).sum()
-    for function in (total, jax.grad(total), jax.jit(total)):
-        with pytest.raises((TypeError, jax.errors.JaxRuntimeError), match="hmlp.jax runs on the CPU"):
-            jax.block_until_ready(function(X))
-    X = jax.device_put(X, jax.devices("cpu")[0])
-    for function in (jax.grad(total), jax.jit(jax.grad(total))):
-        assert function(X).devices() == X.devices()
-        assert_allclose(function(X), np.eye(3))
+    same(hmlp.Neighbors(X).knn(X, 2), hmlp.knn(X.cpu(), X.cpu(), 2))

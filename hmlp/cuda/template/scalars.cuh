@@ -58,6 +58,7 @@ template <class To, class From> DEVICE To convert(From from) {
 }
 
 template <class T> DEVICE T lesser(T x, T y) { return y < x ? y : x; }
+template <class T> DEVICE T greater(T x, T y) { return y > x ? y : x; }
 
 template <class T> constexpr bool is_signed = T(-1) < T(0);
 
