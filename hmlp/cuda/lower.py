@@ -84,7 +84,8 @@ _INDICES = {"i": "i", "j": "j", "p": "p", "batch": "where.batch", "block": "wher
 # Instructions, roughly, for each 4 bytes of width. Anything else takes one.
 _COSTS = {
     **dict.fromkeys(("input", "const", "param", "index", "bitcast", "absolute", "negative"), 0),
-    **dict.fromkeys(("load", "divide", "sqrt", "exp", "exp2"), 10),
+    **dict.fromkeys(("load", "divide", "sqrt", "exp"), 10),
+    "exp2": 5,
     **dict.fromkeys("cbrt expm1 log log2 log10 log1p sinh cosh tanh erf hypot logaddexp".split(), 30),
     **dict.fromkeys("arcsin arccos arctan arctan2 arcsinh arccosh arctanh".split(), 40),
     **dict.fromkeys("floor_divide remainder fmod power sin cos tan erfc gamma gammaln".split(), 100),

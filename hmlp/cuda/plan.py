@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from hmlp.cuda.tiling import Limits, Tiling, Work, choose, group_of, shared_bins
 from hmlp.gate.arrays import Array
 from hmlp.microkernels.memory import computed_as
 from hmlp.ops import rewrite
-from hmlp.ops.graph import Fold, Graph, Op
+from hmlp.ops.compose import reducing
+from hmlp.ops.graph import Graph, Op
+from hmlp.ops.hoisting import hoisted
 from hmlp.ops.limits import CACHED_TRACES
 from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.problem import Operand, Problem
@@ -38,7 +40,11 @@ class Launch(NamedTuple):
 def launch_of(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> Launch | None:
     """None if there is nothing to write."""
     ending, a, b = ending_of(problem), _gathered(problem.a), _gathered(problem.b)
-    ops, late_start = _ops(problem, ending.reduce)
+    finish = rewrite.reindexed(problem.algebra.finish, {"batch": problem.first_batch})
+    square = rewrite.without_root(finish) if ending.name == "nearest" else None
+    ops, late_start = _ops_of_fold(problem)
+    ops |= _ops_of_sink(square or finish, ending)
+    _refuse_untraced(ops.values())
     graphs = tuple([(name, op.graph) for name, op in ops.items()])
     for array in (*a, *b, *ending.outs):
         lower.scalar_type(array.dtype)
@@ -63,9 +69,10 @@ def launch_of(problem: Problem, limits: Limits, address: Callable[[Array], int])
         start=_one(problem.start or ()),
         inputs=_one(ending.inputs),
         axes=a[0].ndim - 2,
-        depth=work.k if work.k <= tiling.step <= _SHALLOW and tiling.split_k == 1 else 0,
+        depth=work.k if work.k <= tiling.step <= _SHALLOW and tiling.split_k == 1 else -1,
         tiling=tiling._replace(split_k=min(tiling.split_k, 2), split_n=1),
         late_start=late_start,
+        takes_root=square is not None,
         is_ranged=is_ranged,
         is_banded=problem.domain.band != ALL_PAIRS,
         shared_bytes=shared_bytes(tiling, work),
@@ -80,7 +87,7 @@ def _gathered(operand: Operand) -> tuple[Array, ...]:
     return arrays or operand.arrays
 
 
-def _ops(problem: Problem, reduce: Fold | None) -> tuple[dict[str, Op], bool]:
+def _ops_of_fold(problem: Problem) -> tuple[dict[str, Op], bool]:
     """The ops by their names in the template, and whether the initial value must enter last."""
     fold = problem.algebra.fold
     quick = rewrite.with_fmin(fold) if fold.step.graph.dtypes == (np.float32,) else None  # One instruction there.
@@ -89,7 +96,6 @@ def _ops(problem: Problem, reduce: Fold | None) -> tuple[dict[str, Op], bool]:
         "prepare_b": problem.b.prepare or rewrite.identity("x", (computed_as(problem.b.arrays[0].dtype),)),
         "init_v": rewrite.constants(fold.init),
         "step": quick or fold.step,
-        "finish": rewrite.reindexed(problem.algebra.finish, {"batch": problem.first_batch}),
     }
     if fold.merge is not None and fold.identity is not None:
         ops |= {"identity_v": rewrite.constants(fold.identity), "merge_v": fold.merge}
@@ -98,15 +104,30 @@ def _ops(problem: Problem, reduce: Fold | None) -> tuple[dict[str, Op], bool]:
         # A float32 minimum that propagates NaN is one instruction here, so not every shortcut is shorter.
         if lower.cost(shortcut.step.graph) < lower.cost(ops["step"].graph):
             ops |= {"shortcut": shortcut.step, "hazard": shortcut.hazard}
-    if reduce is not None:
-        ops |= {"init_c": rewrite.constants(reduce.init), "step_c": reduce.step}
-        if reduce.identity is not None and reduce.merge and (merge := rewrite.total_of(reduce)):
-            ops |= {"identity_c": rewrite.constants(reduce.identity), "merge_runs": reduce.merge, "merge_c": merge}
-    for op in ops.values():
+    return ops, quick is not None
+
+
+def _refuse_untraced(ops: Iterable[Op]) -> None:
+    for op in ops:
         for node in op.graph.nodes if op.values else ():
             if node.op == "call":
                 raise TypeError(f"an op cannot run on a GPU unless it is traced: {op.values[node.attr[0]].reason}")
-    return ops, quick is not None
+
+
+def _ops_of_sink(finish: Op, ending: Ending) -> dict[str, Op]:
+    reduce, name, ops = ending.reduce, "finish", dict[str, Op]()
+    if ending.name == "reduce" and reduce:
+        name, finish = "step_c", reducing(finish, reduce)
+    ops[name] = rewrite.in_base_two(finish)
+    if ending.name != "store":  # There a block of threads has one tile, so it would read each point once anyway.
+        ops[name], *parts = hoisted(ops[name])
+        ops |= {name: op for name, op in zip(("of_row", "of_column"), parts, strict=True) if op.graph.results}
+    if reduce is not None:
+        ops["init_c"] = rewrite.constants(reduce.init)
+        if reduce.identity is not None and reduce.merge and (merge := rewrite.total_of(reduce)):
+            ops |= {"identity_c": rewrite.constants(reduce.identity), "merge_c": merge}
+            ops |= {"step_r": reduce.step, "merge_runs": reduce.merge} if ending.name == "weigh" else {}
+    return ops
 
 
 def _size(dtypes: Sequence[np.dtype]) -> int:
@@ -125,12 +146,13 @@ def _of_graphs(named: tuple[tuple[str, Graph], ...]) -> Work:
         *(0, 0, 0, 0),
         element_bytes=(sizes["prepare_a"], sizes["prepare_b"]),
         state_bytes=sizes["step"],
-        total_bytes=sizes.get("merge_c", sizes.get("step_c", 0)),
+        total_bytes=sizes.get("merge_c", sizes.get("init_c", 0)),
         ordered_k="merge_v" not in graphs,
         ordered_n="step_c" in graphs and "merge_c" not in graphs,
         cost=sum(lower.cost(graphs[name]) for name in _FOR_EACH_OUTPUT if name in graphs),
-        value_bytes=sizes["finish"],
-        running_bytes=sizes.get("step_c", 0),
+        point_bytes=(sizes.get("of_row", 0), sizes.get("of_column", 0)),
+        value_bytes=sizes.get("finish", 0),
+        running_bytes=sizes.get("init_c", 0),
     )
 
 

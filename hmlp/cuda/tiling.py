@@ -51,7 +51,8 @@ class Work(NamedTuple):
     cost: int  # The instructions that the kernel's code spends on each accumulator.
     sink: str = "store"
     extent: int = 1  # The sink's columns, the length of its lists, or its bins.
-    value_bytes: int = 0  # Of what it gets for a pair,
+    point_bytes: tuple[int, int] = (0, 0)  # Of what the ops read for a row alone, and for a column alone.
+    value_bytes: int = 0  # Of what the sink gets for a pair,
     input_bytes: int = 0  # of an element of its inputs,
     running_bytes: int = 0  # and of a reduction's state before it is widened.
     walks: bool = False  # Whether a block of threads takes several tiles in turn.
@@ -84,19 +85,21 @@ def _aligned(size: int) -> int:
 
 
 def shared_bytes(tiling: Tiling, work: Work) -> int:
-    """The shared memory of a block: both padded panels, and then the sink's `Shared`."""
+    """The shared memory of a block: both padded panels, the points, and then the sink's `Shared`."""
     sides = zip(tiling[:2], tiling[2:4], work.element_bytes, strict=True)
     stage = sum(_aligned(tiling.step * (block + group_of(size, tile)) * size) for block, tile, size in sides)
     block_r = tiling.block_n // tiling.tile_n * tiling.tile_r
-    column = _aligned(tiling.block_m * work.value_bytes) + 16 + _aligned(block_r * work.input_bytes)
+    line = _aligned(tiling.block_m * work.value_bytes) + 16 + _aligned(block_r * work.input_bytes)
     sinks = {
         "store": 0,
         "reduce": tiling.block_m * work.total_bytes,
-        "weigh": tiling.block_n * column,
+        "weigh": tiling.block_n * line,
         "nearest": tiling.block_m * (BOX + 1) * _ENTRY_BYTES,
         "tally": 8 * (shared_bins(work) + 1),
     }
-    return tiling.stages * stage + sinks[work.sink]
+    row, column = (_aligned(size) if size > 8 else 8 * bool(size) for size in work.point_bytes)
+    points = _aligned(tiling.block_m * row) + 2 * _aligned(tiling.block_n * column)
+    return tiling.stages * stage + points + sinks[work.sink]
 
 
 def part_bytes(work: Work) -> int:
@@ -110,6 +113,8 @@ def registers(tiling: Tiling, work: Work) -> int:
     if work.sink == "weigh":  # Its subtotals are always there, and a run takes the place of the accumulators.
         states = tiling.tile_r * ceil(work.running_bytes / 4)
         needed = states + max(needed, states)
+    elif work.sink == "nearest":  # The values take the place of the accumulators, and one more word has the hits.
+        needed += 1
     else:
         needed += ceil(work.total_bytes / 4)
     needed *= tiling.tile_m

@@ -20,6 +20,7 @@ from hmlp.kernels.exponents import split_exponent
 from hmlp.kernels.registry import KERNELS, Pairs, default_gamma
 from hmlp.kernels.weights import checked_weights, per_row
 from hmlp.ops.algebra import prepare_op
+from hmlp.ops.derivatives.rules import bounded_exp
 from hmlp.ops.graph import Op
 from hmlp.pairs.metric import Choice
 from hmlp.pairs.names import parameters
@@ -177,7 +178,9 @@ class _Kernel:
         if not self._measured.is_named:
             return self.layout.members(d, self._measured.users_function(), place)[0]
         factor, exponent = self._built_in(d, place, self._working(dtype))
-        return factor if exponent is None else Score(exponent, None, factor).term()
+        if exponent is None:
+            return factor
+        return bounded_exp(exponent) if factor is None else factor * bounded_exp(exponent)
 
     def score(self, d: Draft, place: Place, dtype: np.dtype) -> Score:
         """The same with its exponent apart, and with the log weight."""

@@ -126,17 +126,25 @@ def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, flo
     if exponent is None:
         totals = sums(kernel, None)[:, 0]
         return totals, offset, np.zeros_like(totals)
-    if factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
+    is_on_host = is_host(kernel.measured.a.arrays[0])
+    if is_on_host and factor is None and kernel.measure_cost() <= _CHEAP_MEASURE:
         peaks = _peaks(kernel)
-        lowered = kernel.lowered(peaks)
-        if is_host(peaks):  # A GPU takes no longer for subnormal numbers.
-            lowered = lowered._replace(exponent=lambda t, i, j: unless_negligible(exponent(t, i, j) - peaks[i]))
+        lowered = kernel._replace(exponent=lambda t, i, j: unless_negligible(exponent(t, i, j) - peaks[i]), decays=True)
         totals = sums(lowered, None)[:, 0]
     else:
         term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
-        peaks, totals = kernel.fold(term, partial(scaled_sum, are_alike=factor is None), (limits.min, np.float64(0)))
+        in_runs = None if is_on_host or factor else (_counted, (limits.min, kernel.real.type(0)))
+        merge = partial(scaled_sum, are_alike=factor is None)
+        peaks, totals = kernel.fold(term, merge, (limits.min, np.float64(0)), in_runs)
     peaks[peaks == limits.max] = math.inf
     return totals, offset, peaks
+
+
+def _counted(c: Any, x: Any) -> Any:
+    """As `scaled_sum` for a factor of 1, in fewer instructions. Its rounding errors pile up, so it suits short runs."""
+    (peak, total), (exponent, _) = c, x
+    ratio = np.exp(-abs(exponent - peak))
+    return np.fmax(peak, exponent), np.where(exponent > peak, total * ratio + 1, total + ratio)
 
 
 def require_real(dtype: np.dtype) -> None:

@@ -138,11 +138,21 @@ class Kernel(NamedTuple):
             run(problem._replace(algebra=problem.algebra._replace(reduce=sum_of_products(weights.dtype))))
         return out
 
-    def fold(self, term: Term, merge: Callable[[Any, Any], Any], identity: Any) -> tuple[Array, ...]:
-        """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow."""
+    def fold(
+        self, term: Term, merge: Callable[[Any, Any], Any], identity: Any, in_runs: Any = None
+    ) -> tuple[Array, ...]:
+        """Each row's terms, combined in any order by `merge`, whose exponentials must not overflow.
+
+        A GPU may be given another such function and identity, in narrower dtypes, for its short runs of terms.
+        """
         members = identity if isinstance(identity, tuple) else (identity,)
         out = tuple(allocate(self.shape[:1], member.dtype, like=self.measured.a.arrays[0]) for member in members)
-        run(self._folding(term, merge, identity, out))
+        problem = self._folding(term, merge, identity, out)
+        if in_runs and self.real == np.float32:
+            short, long = self._folding(term, *in_runs, out).algebra.reduce, problem.algebra.reduce
+            assert short and long
+            problem = problem._replace(algebra=problem.algebra._replace(reduce=short._replace(merge=long.merge)))
+        run(problem)
         return out
 
     def peak_problem(self, term: Term, out: Array) -> Problem:

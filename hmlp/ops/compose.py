@@ -82,6 +82,22 @@ def _followed(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]
     return b.finish(results, faults + more_faults)
 
 
+def reducing(finish: Op, reduce: Fold) -> Op:
+    """The step of a fold over j that takes the inputs of `finish` in place of its results."""
+    graph, slots = _reducing(finish.graph, reduce.step.graph, len(finish.values), reduce.known == "add")
+    return _with_values(graph, slots, finish, reduce.step)
+
+
+@functools.lru_cache(CACHED_TRACES)
+def _reducing(finish: Graph, step: Graph, shift: int, fuse: bool) -> tuple[Graph, list[int]]:
+    b = Builder()
+    terms, faults = b.inline(finish, {}, 0)
+    results, more_faults = b.inline(step, {f"x{n}": term for n, term in enumerate(terms)}, shift)
+    if fuse and len(results) == len(terms):
+        results = [fused(b, total, term) for total, term in zip(results, terms, strict=True)]
+    return b.finish(results, faults + more_faults)
+
+
 @functools.cache
 def sum_of_products(dtype: np.dtype) -> Fold:
     """The fold of a `Weigh` that adds up value * weight."""

@@ -33,8 +33,9 @@ UFUNCS     x...                    the NumPy ufunc of that name. All arguments h
 
 Integer `floor_divide`, `remainder` and `fmod` by zero give 0, shifts past the width give 0 or -1, and
 integer `power` is unspecified for negative exponents; where Python raises, the graph has a fault.
-An `exp` whose `attr` is "bounded" promises x <= 64 or NaN wherever its result is used. Other tags on
-an `exp`, a `minimum` or a `maximum` matter only to its derivative.
+An `exp` whose `attr` is "bounded" promises x <= 64 or NaN wherever its result is used, and that x is
+hmlp's own, so that it may be rounded once more. Other tags on an `exp`, a `minimum` or a `maximum` matter only
+to its derivative.
 An `fma` whose `attr` is "wrap" is fma(-L, rint(d * (1 / L)), d), as `periodic.wrapped` makes it.
 Bools take only comparisons, `invert` and `bitwise_and`, `_or` and `_xor`.
 """
@@ -120,6 +121,7 @@ class Fold(NamedTuple):
     init: tuple[np.generic, ...]  # One scalar for each member of the state, in that member's dtype.
     known: str | None = None  # add, mul, min, max, and, or, xor or logaddexp.
     # Both are set where the terms may be regrouped and reordered. `merge` takes the states c0.. and x0..
+    # For a fold over j on a GPU those may be wider than the step's, which then folds only short runs.
     identity: tuple[np.generic, ...] | None = None
     merge: Op | None = None
     # In a fold over p, the two graphs that `step` joins, for rules to match.

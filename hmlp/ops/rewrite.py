@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from hmlp.ops.builder import Builder
 from hmlp.ops.graph import Algebra, Fold, Graph, Node, Op, operand_name
 from hmlp.ops.kinds import BOOL, FLOAT32, FLOAT64
 from hmlp.ops.limits import CACHED_TRACES, MAX_MEMBERS
@@ -18,6 +19,7 @@ _OTHER_SIDE = {"i": "j", "j": "i"} | {
 }
 _DOUBLED = {FLOAT32: FLOAT64, np.dtype(np.complex64): np.dtype(np.complex128)}
 _BYTE = np.dtype(np.uint8)
+_LOG2_E = 1.4426950408889634
 
 
 @lru_cache(CACHED_TRACES)
@@ -53,9 +55,44 @@ def with_bounded_exp(op: Op) -> Op:
     return _mapped(op, lambda node: node._replace(attr="bounded") if node.op == "exp" else node)
 
 
+def in_base_two(op: Op) -> Op:
+    """The op with exp2(x * log2(e)) for each bounded float32 exp(x). On a GPU that is half as long."""
+    graph, slots, scaled = _in_base_two(op.graph, len(op.values))
+    rates = [1 if slot is None else float(op.values[slot]) for slot in scaled]
+    if not rates or not all(rate == 0 or 1e-30 < abs(rate) < 1e30 for rate in rates):
+        return op
+    values = (*op.values, *[np.float32(rate * _LOG2_E) for rate in rates])
+    return Op(graph, tuple([values[slot] for slot in slots]), op.errors)
+
+
+@lru_cache(CACHED_TRACES)
+def _in_base_two(graph: Graph, count: int) -> tuple[Graph, list[int], list[int | None]]:
+    """Also gives, for each new value, the old one that is multiplied into it: x is often a parameter times y."""
+    b, at, scaled = Builder(), list[int](), list[int | None]()
+    for op, dtype, args, attr in graph.nodes:
+        args = tuple([at[arg] for arg in args])
+        if (op, dtype, attr) == ("exp", FLOAT32, "bounded"):
+            inner, _, factors, _ = b.nodes[args[0]]
+            rate, other = sorted(factors, key=lambda x: b.nodes[x][0] != "param") if inner == "multiply" else args * 2
+            has_rate = inner == "multiply" and b.nodes[rate][0] == "param"
+            factor = b.emit("param", dtype, (), count + len(scaled))
+            scaled.append(b.nodes[rate][3] if has_rate else None)
+            op, args, attr = "exp2", (b.math("multiply", factor, other if has_rate else args[0]),), None
+        at.append(b.emit(op, dtype, args, attr))
+    return *b.finish([at[x] for x in graph.results], [at[x] for x in graph.faults]), scaled
+
+
 def then_cast(graph: Graph, dtype: np.dtype) -> Graph:
     """The graph with its sole result cast."""
     return Graph([*graph.nodes, Node("cast", dtype, graph.results)], [len(graph.nodes)], graph.faults)
+
+
+def without_root(op: Op) -> Op | None:
+    """If the op's first result is a square root: the op that gives the square in its place."""
+    graph, (root, *others) = op.graph, op.graph.results
+    if graph.nodes[root].op != "sqrt":
+        return None
+    return op._replace(graph=Graph(graph.nodes, [*graph.nodes[root].args, *others], graph.faults))
 
 
 def guarded(graph: Graph) -> Graph:

@@ -89,6 +89,16 @@ def test_top_k_when_the_boxes_overflow(order, k):
     same(found, (np.take_along_axis(values, indices, 1), indices))
 
 
+def test_top_k_of_roots_orders_equal_roots_by_index():
+    squares = 1 + np.float32(2**-23) * np.random.default_rng(0).integers(0, 6, (4, 200)).astype("f4")
+    squares[1, ::2], squares[2, :150], squares[3, 2:] = -1, -2, -1
+    values = np.sqrt(squares, where=squares > 0, out=np.full_like(squares, np.nan))
+    indices = values.argsort(axis=1, kind="stable")[:, :40]
+    with forced(Tiling(4, 32, 2, 8, 4, split_n=2)):
+        found = pairwise(lambda x, y, i, j: np.sqrt(squares[i, j]), cp.ones((4, 1)), cp.ones((200, 1)), TopK(40))
+    same(found, (np.take_along_axis(values, indices, 1), indices))
+
+
 @pytest.mark.parametrize("bins", [5, 700, 3000])
 def test_histograms_in_shared_and_in_global_memory(bins):
     X, edges = numbers(1100, 2, dtype="f8"), np.linspace(-20, 20, bins + 1)

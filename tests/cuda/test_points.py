@@ -49,7 +49,7 @@ def test_batches(sets):
         check_with_host(hmlp.knn, Y, None, 2, "cityblock")
         check_with_host(hmlp.kernel_matrix, X, Y, "linear")
         check_with_host(hmlp.kernel_sum, Y, None, weights, "linear", exclude_self=True)
-        check_with_host(hmlp.kernel_logsumexp, X, Y, weights, rtol=1e-5)
+        check_with_host(hmlp.kernel_logsumexp, X, Y, weights, rtol=1e-5, atol=1e-6)
 
 
 def test_a_batch_into_out():

@@ -68,6 +68,8 @@ template <class T, int N> struct alignas(N > 1 ? N * sizeof(T) : alignof(T)) Vec
 template <class T> constexpr int WIDEST = sizeof(T) == 8 ? 2 : 4 % sizeof(T) == 0 ? 4 : 1;
 template <class T, int TILE> constexpr int GROUP_OF = TILE < WIDEST<T> ? TILE : WIDEST<T>;
 
+template <int BYTES> constexpr int ALIGNED = (BYTES + 15) / 16 * 16;
+
 #define EACH(t, count) _Pragma("unroll") for (int t = 0; t < count; t++)
 
 // Where a tuple's members lie, each in its own array.
@@ -82,6 +84,10 @@ template <class T> struct Cursor {
 
     DEVICE void advance(const View* views, int columns) {
         EACH(member, T::size) at[member] += columns * views[member].column_stride;
+    }
+
+    DEVICE void descend(const View* views, int rows) {
+        EACH(member, T::size) at[member] += rows * views[member].row_stride;
     }
 
     // These move N tuples, whose members lie side by side in their arrays.

@@ -33,15 +33,21 @@ template <Pass PASS, class Receiver> DEVICE void work(const Args& args) {
     Walk walk(args, strip, part_n);
     Worker w(args, batch, walk, threadIdx.x % THREADS / (WARP_M * WARP_N), threadIdx.x % (WARP_M * WARP_N));
     Receiver receiver(w, PASS == PARTIAL ? part_k : part_n);
-    i64 begin = part_k * args.depth, end = DEPTH ? DEPTH : lesser(begin + args.depth, args.k);
+    i64 begin = part_k * args.depth, end = DEPTH >= 0 ? DEPTH : lesser(begin + args.depth, args.k);
 
     w.columns = walk.next();
-    if (PASS != MERGE && begin < end && w.columns.extent) {
+    bool stages = PASS != MERGE && STAGES && begin < end;
+    if (w.columns.extent) {
+        if constexpr (HAS_ROWS) w.stage_row_points();
+        if constexpr (HAS_COLUMNS) w.fetch_column_points(w.columns), w.stage_column_points();
+    }
+    if (stages && w.columns.extent) {
         w.fetch_edge(w.columns, begin, lesser<i64>(end - begin, STEP));
         w.stage(w.columns, begin, lesser<i64>(end - begin, STEP));
     }
     for (bool is_first = true; w.columns.extent; is_first = false) {
         Span next = WALKS ? walk.next() : Span{0, 0};
+        if (HAS_COLUMNS && next.extent) w.fetch_column_points(next);
         constexpr bool FROM_IDENTITY = PASS == PARTIAL || (PASS == WHOLE && LATE_START);
         EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = FROM_IDENTITY ? identity_v(args, w.fault) : w.initial(r, c);
         if constexpr (PASS == MERGE) {
@@ -53,7 +59,10 @@ template <Pass PASS, class Receiver> DEVICE void work(const Args& args) {
         }
         if constexpr (PASS == WHOLE && LATE_START)
             EACH(r, TILE_M) EACH(c, TILE_N) w.v[r][c] = merge_v(args, w.fault, w.initial(r, c), w.v[r][c]);
+        // The points need a barrier here, which the fold has had if it staged the next tile.
+        if ((HAS_COLUMNS || (HAS_ROWS && is_first)) && !(stages && next.extent)) __syncthreads();
         receiver.take();
+        if (HAS_COLUMNS && next.extent) w.stage_column_points();
         w.columns = next;
     }
     receiver.close();

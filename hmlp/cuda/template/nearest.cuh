@@ -7,15 +7,19 @@
 using Key = Member<0, Value>;
 
 struct alignas(16) Entry {
-    Key value;
+    Key key;
     i64 index;
 };
 
 constexpr i64 VACANT = 0x7fffffffffffffff;  // The index of a heap's first entries, whose values are NaN.
 
-DEVICE bool is_worse(Entry x, Entry y) {
-    if (x.value != x.value) return y.value == y.value || x.index > y.index;
-    return x.value > y.value || (x.value == y.value && x.index > y.index);
+// A value that is a square root comes as its square, so that only the few hits pay for the root.
+DEVICE Key value_of(Key key) { return TAKES_ROOT ? sqrt(key) : key; }
+
+DEVICE bool is_worse(Entry entry, Entry other) {
+    Key x = value_of(entry.key), y = value_of(other.key);
+    if (x != x) return y == y || entry.index > other.index;
+    return x > y || (x == y && entry.index > other.index);
 }
 
 // The worst entry is at the root.
@@ -51,7 +55,7 @@ struct Sink {
     static_assert(TILE_N <= 32, "a row's hits are the bits of one word");
     struct Shared {
         Entry boxes[BOX][BLOCK_M];
-        Key limits[BLOCK_M];  // Each heap's worst value.
+        Key limits[BLOCK_M];  // Each heap's worst key, or NaN if its value is.
         int counts[BLOCK_M];  // How many have tried to enter each box.
     };
 
@@ -102,7 +106,7 @@ struct Sink {
                 int c = __ffs(hits[r]) - 1;
                 Key key = keys[r][0];  // Registers cannot be indexed at run time.
                 EACH(other, TILE_N) if (other == c) key = keys[r][other];
-                if (key > shared.limits[row]) continue;
+                if (value_of(key) > value_of(shared.limits[row])) continue;
                 int at = atomicAdd(&shared.counts[row], 1);
                 if (at >= BOX) break;
                 shared.boxes[at][row] = {key, w.columns.first + w.b.offset(c)};
@@ -120,7 +124,8 @@ struct Sink {
 #pragma unroll 1
             for (int at = 0; at < lesser(shared.counts[row], BOX); at++)
                 if (shared.boxes[at][row].index != skipped) heap.offer(shared.boxes[at][row]);
-            shared.limits[row] = heap.entries[0].value, shared.counts[row] = 0;
+            Key worst = heap.entries[0].key;
+            shared.limits[row] = TAKES_ROOT && worst < 0 ? value_of(worst) : worst, shared.counts[row] = 0;
         }
     }
 
@@ -138,6 +143,6 @@ KERNEL conclude(const Args args) {
         Entry worst = heap.entries[0];
         heap.replace_root(heap.entries[heap.count]);
         if (worst.index == VACANT) worst = {bitcast<f32>(0x7f800000u), -1};
-        output(args, Batch(args, 0), i, heap.count, Tuple<Key, i64>{worst.value, {worst.index}});
+        output(args, Batch(args, 0), i, heap.count, Tuple<Key, i64>{value_of(worst.key), {worst.index}});
     }
 }

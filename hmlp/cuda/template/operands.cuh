@@ -10,7 +10,7 @@ template <class Side, int BLOCK, int TILE> struct Panel {
     // A thread's rows come in groups that one load from shared memory fetches.
     static constexpr int GROUP = GROUP_OF<Element, TILE>;
     // A stage is [STEP][PITCH]. The padding spreads transposing stores over the banks.
-    static constexpr int PITCH = BLOCK + GROUP, BYTES = (STEP * PITCH * sizeof(Element) + 15) / 16 * 16;
+    static constexpr int PITCH = BLOCK + GROUP, BYTES = ALIGNED<STEP * PITCH * sizeof(Element)>;
 
     const Args& args;
     const Batch& batch;
@@ -35,9 +35,10 @@ template <class Side, int BLOCK, int TILE> struct Panel {
     DEVICE int offset(int t) const { return thread * GROUP + spread(t); }
 
     // The index of that row, or of the row that it repeats.
-    DEVICE i64 index(Span span, int t) const {
-        int lane = u32(offset(t)) % LANES_W;
-        return span.first + (lesser(offset(t) - lane, span.extent - LANES_W) + lane);
+    DEVICE i64 index(Span span, int t) const { return index_at(span, offset(t)); }
+    static DEVICE i64 index_at(Span span, int offset) {
+        int lane = u32(offset) % LANES_W;
+        return span.first + (lesser(offset - lane, span.extent - LANES_W) + lane);
     }
 
     // Calls visit(round, i, p) with the first indices of each of this thread's loads.

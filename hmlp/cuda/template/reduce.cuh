@@ -1,11 +1,12 @@
 // out[i] = the fold over j of the values. Each thread folds its own columns, and a row's threads merge at the end.
+// `step_c` takes the accumulator, and has `finish` inside it.
 
 struct Sink {
     struct Shared {
         Total rows[BLOCK_M];
     };
     // A long fold over p needs the registers that a run of several tiles would hold.
-    static constexpr int RUN_TILES = DEPTH && TILE_N < RUN ? RUN / TILE_N : 1;
+    static constexpr int RUN_TILES = DEPTH >= 0 && TILE_N < RUN ? RUN / TILE_N : 1;
 
     Worker& w;
     i64 part;
@@ -31,9 +32,9 @@ struct Sink {
             // Columns past the edge are evaluated and dropped: without branches, loads can start early.
             bool live = WHOLE || w.has_column(c);
             EACH(r, TILE_M) {
-                Value x = w.value<WHOLE>(r, c);
                 int fault = w.fault;
-                Running next = step_c(w.args, fault, running[r], x, Input(), w.i(r), w.j<WHOLE>(c), 0, w.where);
+                Running next = step_c(w.args, fault, running[r], w.v[r][c], w.i(r), w.j<WHOLE>(c), w.row_point(r),
+                                      w.column_point(c), w.where);
                 if (live) running[r] = next, w.fault = fault;
             }
         }

@@ -18,7 +18,7 @@ struct Sink {
                 if (!w.has_column(c) || (BANDED && (j - i < w.args.low || j - i > w.args.high))) continue;
                 Out out[OUT_LANES];
                 EACH(lane, OUT_LANES)
-                    out[lane] = convert<Out>(finish(w.args, w.fault, w.v[r][c + lane], i, j + lane, w.where));
+                    out[lane] = convert<Out>(finish(w.args, w.fault, w.v[r][c + lane], i, j + lane, {}, {}, w.where));
                 Cursor<Out>(w.args.views + OUT_VIEW, w.batch, i, j + shift).write<OUT_LANES>(out);
             }
         }

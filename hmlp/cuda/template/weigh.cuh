@@ -68,38 +68,43 @@ struct Sink {
             stage(first);
             __syncthreads();
 #pragma unroll 1
-            for (int begin = 0; begin < w.columns.extent; begin += RUN)
-                add_run(first, begin, lesser(begin + RUN, w.columns.extent));
+            for (int begin = 0; begin < w.columns.extent; begin += RUN) {
+                if (begin + RUN <= w.columns.extent) add_run<UNROLL_R>(first, begin, RUN);
+                else add_run<1>(first, begin, w.columns.extent - begin);
+            }
             if (leaves) leave(first);
         }
         if (leaves) has_totals = true, runs = 0;
     }
 
-    // Weights past the edge repeat the last ones.
+    // Columns of weights past the edge repeat the last one.
     DEVICE void stage(i64 first) {
+        constexpr int ACROSS = BLOCK_R < THREADS ? BLOCK_R : THREADS, DOWN = THREADS / ACROSS;
+        const View* views = w.args.views + INPUT_VIEW;
+        for (int column = threadIdx.x % ACROSS; column < BLOCK_R; column += ACROSS) {
+            int c = threadIdx.x / ACROSS;
+            Cursor<Input> cursor(views, w.batch, w.columns.first + c, lesser(first + column, w.args.extent - 1));
 #pragma unroll 8
-        for (u32 at = threadIdx.x % THREADS; at < BLOCK_N * BLOCK_R; at += THREADS) {
-            int c = at / BLOCK_R, column = at % BLOCK_R;
-            i64 j = w.columns.first + lesser(c, w.columns.extent - 1), p = lesser(first + column, w.args.extent - 1);
-            shared.weights[c].groups[column / Weights::GROUP].lanes[column % Weights::GROUP] =
-                input<Input>(w.args, w.batch, j, p);
+            for (; c < w.columns.extent; c += DOWN, cursor.descend(views, DOWN))
+                cursor.read<1>(&shared.weights[c].groups[column / Weights::GROUP].lanes[column % Weights::GROUP]);
         }
     }
 
-    DEVICE void add_run(i64 first, int begin, int end) {
+    template <int TURNS> DEVICE void add_run(i64 first, int begin, int count) {
         if constexpr (WIDENS) {
             Running run[TILE_M][TILE_R];
             clear(run);
-            fold(run, first, begin, end);
+            fold<TURNS>(run, first, begin, count);
             EACH(r, TILE_M) EACH(t, TILE_R) subtotals[r][t] = merge_runs(w.args, w.fault, subtotals[r][t], run[r][t]);
         } else {
-            fold(subtotals, first, begin, end);
+            fold<TURNS>(subtotals, first, begin, count);
         }
     }
 
-    DEVICE void fold(Running (&states)[TILE_M][TILE_R], i64 first, int begin, int end) {
-#pragma unroll UNROLL_R
-        for (int c = begin; c < end; c++) {
+    template <int TURNS> DEVICE void fold(Running (&states)[TILE_M][TILE_R], i64 first, int begin, int count) {
+#pragma unroll TURNS
+        for (int turn = 0; turn < count; turn++) {
+            int c = begin + turn;
             Value x[TILE_M];
             Input y[TILE_R];
             shared.values[c].line.read(w.a.thread, x);
@@ -107,7 +112,7 @@ struct Sink {
             EACH(r, TILE_M) EACH(t, TILE_R) {
                 i64 p = lesser(first + Weights::place(w.b.thread, t), w.args.extent - 1);
                 states[r][t] =
-                    step_c(w.args, w.fault, states[r][t], x[r], y[t], w.i(r), w.columns.first + c, p, w.where);
+                    step_r(w.args, w.fault, states[r][t], x[r], y[t], w.i(r), w.columns.first + c, p, w.where);
             }
         }
     }

@@ -15,14 +15,24 @@ constexpr int WARP_M = WARP_N < THREADS_N ? 4 : THREADS_M;
 struct Worker {
     using PanelA = Panel<SideA, BLOCK_M, TILE_M>;
     using PanelB = Panel<SideB, BLOCK_N, TILE_N>;
+    using RowPoints = Points<OfRow, PanelA, BLOCK_M, TILE_M>;
+    using ColumnPoints = Points<OfColumn, PanelB, BLOCK_N, TILE_N>;
+
+    // Shared memory has the panels' stages, then the rows' points and two stages of the columns', then the sink's.
     static constexpr int STAGE_BYTES = PanelA::BYTES + PanelB::BYTES;
+    static constexpr int ROWS_AT = STAGES * STAGE_BYTES;
+    static constexpr int COLUMNS_AT = ROWS_AT + HAS_ROWS * ALIGNED<sizeof(RowPoints::Stage)>;
+    static constexpr int COLUMN_BYTES = HAS_COLUMNS * ALIGNED<sizeof(ColumnPoints::Stage)>;
+    static constexpr int SINK_AT = COLUMNS_AT + 2 * COLUMN_BYTES;
 
     const Args& args;
     const Batch& batch;
     Place where;
     PanelA a;
     PanelB b;
+    ColumnPoints column_points;
     Span rows, columns;
+    int column_buffer = 0;  // The offset of the columns' points.
     int buffer = 0;         // The current stage's offset in shared memory.
     bool hazardous = true;  // Whether what it holds rules out the shortcut.
     int fault = NO_FAULT;
@@ -34,10 +44,35 @@ struct Worker {
           b(args, batch, where, memory + PanelA::BYTES, warp % (THREADS_N / WARP_N) * WARP_N + lane % WARP_N),
           rows(walk.rows) {}
 
-    // The shared memory after the stages, which is the sink's.
     template <class T> static DEVICE T& shared() {
-        static_assert(STAGES * STAGE_BYTES + sizeof(T) <= SHARED_BYTES, "tiling.py must leave room for the sink");
-        return *(T*)(memory + STAGES * STAGE_BYTES);
+        static_assert(SINK_AT + sizeof(T) <= SHARED_BYTES, "tiling.py must leave room for the sink");
+        return *(T*)(memory + SINK_AT);
+    }
+
+    DEVICE RowPoints::Stage& row_stage() const { return *(RowPoints::Stage*)(memory + ROWS_AT); }
+    DEVICE ColumnPoints::Stage& column_stage() const {
+        return *(ColumnPoints::Stage*)(memory + COLUMNS_AT + column_buffer);
+    }
+
+    DEVICE void stage_row_points() {
+        RowPoints points;
+        points.fetch(rows, [&](i64 i) { return of_row(args, fault, i, where); });
+        points.stage(row_stage());
+    }
+
+    DEVICE void fetch_column_points(Span span) {
+        column_points.fetch(span, [&](i64 j) { return of_column(args, fault, j, where); });
+    }
+
+    // Into the other buffer. A barrier must have followed the last read of that, and must precede the next.
+    DEVICE void stage_column_points() {
+        column_buffer ^= COLUMN_BYTES;
+        column_points.stage(column_stage());
+    }
+
+    DEVICE OfRow row_point(int r) const { return HAS_ROWS ? RowPoints::read(row_stage(), a.thread, r) : OfRow(); }
+    DEVICE OfColumn column_point(int c) const {
+        return HAS_COLUMNS ? ColumnPoints::read(column_stage(), b.thread, c) : OfColumn();
     }
 
     // Starts to read a step that need not be whole, nor follow the last one.
@@ -98,7 +133,7 @@ struct Worker {
             // Where the depth is one step, a stays in shared memory once every stage has it.
             bool with_a = SHORTCUT || end - begin > STEP || is_first;
             if (goes_on) fetch_edge(span, from, steps, with_a);
-            fold_step<DEPTH ? DEPTH : 1>(p, lesser<i64>(end - p, STEP));
+            fold_step<(DEPTH > 0 ? DEPTH : 1)>(p, lesser<i64>(end - p, STEP));
             if (goes_on) stage(span, from, steps, with_a);
         }
     }
@@ -112,8 +147,8 @@ struct Worker {
     DEVICE bool has_row(int r) const { return a.offset(r) < rows.extent; }
     DEVICE bool has_column(int c) const { return b.offset(c) < columns.extent; }
 
-    template <bool WHOLE = false> DEVICE Value value(int r, int c) {
-        return finish(args, fault, v[r][c], i(r), j<WHOLE>(c), where);
+    DEVICE Value value(int r, int c) {
+        return finish(args, fault, v[r][c], i(r), j(c), row_point(r), column_point(c), where);
     }
 
     DEVICE State initial(int r, int c) {
