@@ -20,6 +20,7 @@ import numpy as np
 from hmlp.gkmx.settings import current
 from hmlp.ops.fingerprint import Changeable
 from hmlp.ops.inputs import key_of, with_inputs
+from hmlp.tape import is_cupys
 from hmlp.tape.recording import Tape, Unrepeatable
 from hmlp.tape.script import MISS
 from hmlp.tape.steps import current_watch, watching
@@ -50,7 +51,10 @@ class _Record:
 
     def note_floats(self, inputs: list[Any]) -> None:
         for place, value in enumerate(inputs):
-            if type(value) is not np.ndarray and self.floats.setdefault(place, text := float(value).hex()) != text:
+            if (
+                isinstance(value, float | np.floating)
+                and self.floats.setdefault(place, text := float(value).hex()) != text
+            ):
                 self.varying.add(place)
 
     def is_due(self, inputs: list[Any]) -> bool:
@@ -198,4 +202,6 @@ def _bits(result: Any) -> Any:
         return type(result), *map(_bits, result)
     if isinstance(result, np.ndarray):
         return result.dtype, result.shape, result.strides, result.tobytes()
+    if is_cupys(result):  # Its contents stay where they are.
+        return result.dtype, result.shape, result.strides, result.device.id
     return pickle.dumps(result)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hmlp.ops.graph import Graph, Node, Op
+from hmlp.ops.graph import Graph, Node
 from hmlp.ops.loops import Dependence, bodies
 
 # {0}, {1}, ... are the arguments, and {U} is the unsigned type in which integer arithmetic wraps. The
@@ -116,7 +116,7 @@ def tuple_type(dtypes: Iterable[np.dtype]) -> str:
 
 
 @lru_cache(1024)
-def _captured(graph: Graph) -> dict[int, Node]:
+def captured(graph: Graph) -> dict[int, Node]:
     """A node for each captured value that the graph reads, in order."""
     return {node.attr: node for node in graph.nodes if node.op in ("param", "load")}
 
@@ -124,19 +124,15 @@ def _captured(graph: Graph) -> dict[int, Node]:
 def cells(graph: Graph) -> dict[int, int]:
     """How many 8-byte cells describe each of those."""
     # A scalar is its bits. An array is its address and a stride for each axis: one cell for each argument.
-    return {attr: max(len(node.args), 1) for attr, node in _captured(graph).items()}
+    return {attr: max(len(node.args), 1) for attr, node in captured(graph).items()}
 
 
-def encode(op: Op, resident: Callable[[Any, np.dtype], Any]) -> list[int]:
-    """The cells of the op's values. `resident` gives a captured array on the device, in a dtype."""
-    encoded: list[int] = []
-    for attr, node in _captured(op.graph).items():
-        if node.op == "param":
-            encoded.append(_bits(node.dtype.type(op.values[attr])))
-        else:
-            array = resident(op.values[attr], node.dtype)
-            encoded += [array.data.ptr, *array.strides]
-    return encoded
+def encode(node: Node, value: Any, resident: Callable[[Any, np.dtype], Any]) -> list[int]:
+    """The cells of the value that a node reads. `resident` gives a captured array on the device, in a dtype."""
+    if node.op == "param":
+        return [_bits(node.dtype.type(value))]
+    array = resident(value, node.dtype)
+    return [array.data.ptr, *array.strides]
 
 
 def function(name: str, graph: Graph, parameters: Mapping[str, str], first_cell: int, first_fault: int) -> str:

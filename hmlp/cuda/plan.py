@@ -1,4 +1,4 @@
-"""Decides which kernel runs a problem. Reads only the arrays' shapes, strides, dtypes and addresses."""
+"""Decides which kernel runs a problem. Reads only the arrays' shapes, strides, dtypes and alignments."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from hmlp.ops.limits import CACHED_TRACES
 from hmlp.problem.domains import ALL_PAIRS, Ranges
 from hmlp.problem.problem import Operand, Problem
 
-_WIDEST_LOAD = 16  # Bytes.
 _SHALLOW = 4  # Up to this depth a loop would cost as much as its terms, so each depth gets its own kernel.
 _FOR_EACH_OUTPUT = ("step", "step", "finish", "step_c")  # The interior and the edge each have the step.
 
@@ -37,7 +36,7 @@ class Launch(NamedTuple):
     arrays: tuple[Array, ...]
 
 
-def launch_of(problem: Problem, limits: Limits, address: Callable[[Array], int]) -> Launch | None:
+def launch_of(problem: Problem, limits: Limits, alignment: Callable[[Array], int]) -> Launch | None:
     """None if there is nothing to write."""
     ending, a, b = ending_of(problem), _gathered(problem.a), _gathered(problem.b)
     finish = rewrite.reindexed(problem.algebra.finish, {"batch": problem.first_batch})
@@ -54,7 +53,7 @@ def launch_of(problem: Problem, limits: Limits, address: Callable[[Array], int])
     tiling, is_ranged = choose(work, limits), isinstance(problem.domain, Ranges)
 
     def access(arrays: Sequence[Array], most_down: int, most_across: int) -> Access:
-        return _access(arrays, min(tiling.vector, most_down), min(tiling.vector, most_across), address)
+        return _access(arrays, min(tiling.vector, most_down), min(tiling.vector, most_across), alignment)
 
     # Under a domain, a tile may begin and end at any row and any column.
     down, across = (1, 1) if problem.is_restricted else (tiling.block_m, tiling.block_n)
@@ -182,7 +181,7 @@ def _one(arrays: Sequence[Array]) -> Access:
     return Access(tuple([array.dtype for array in arrays]))
 
 
-def _access(arrays: Sequence[Array], most_down: int, most_across: int, address: Callable[[Array], int]) -> Access:
+def _access(arrays: Sequence[Array], most_down: int, most_across: int, alignment: Callable[[Array], int]) -> Access:
     """The widest aligned vectors along the axis whose elements lie closest."""
     shape, strides = arrays[0].shape, arrays[0].strides
     axis = -2 if shape[-1] == 1 or (shape[-2] > 1 and 0 < abs(strides[-2]) < abs(strides[-1])) else -1
@@ -190,6 +189,6 @@ def _access(arrays: Sequence[Array], most_down: int, most_across: int, address: 
     for array in arrays if lanes > 1 else ():
         steps = [stride * (length > 1) for stride, length in zip(array.strides, shape, strict=True)]
         along = steps.pop(axis)
-        alignment = math.gcd(address(array), *steps, _WIDEST_LOAD)
-        lanes = min(lanes, max(1, alignment // array.itemsize) if along == array.itemsize else 1)
+        widest = math.gcd(alignment(array), *steps)
+        lanes = min(lanes, max(1, widest // array.itemsize) if along == array.itemsize else 1)
     return _one(arrays)._replace(lanes=lanes, along_columns=axis == -1)

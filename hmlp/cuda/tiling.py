@@ -9,6 +9,8 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
+from hmlp.tape import renewed
+
 
 class Tiling(NamedTuple):
     block_m: int  # The outputs that a block of threads works on at a time.
@@ -216,7 +218,12 @@ def forced(tiling: Tiling | None) -> Iterator[None]:
 
 def choose(work: Work, limits: Limits) -> Tiling:
     """The tiling for this work."""
-    return _chosen(work, limits, _forced.get())
+    return _chosen(work, limits, _forced_now())
+
+
+@renewed
+def _forced_now() -> Tiling | None:
+    return _forced.get()
 
 
 @lru_cache(1024)

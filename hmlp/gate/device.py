@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from typing import Any
 
 from hmlp.gate import bfloat16
 from hmlp.gate.host import refuse_gradient
+from hmlp.tape import step
+
+_WIDEST_LOAD = 16
 
 
 def library() -> ModuleType:
@@ -65,9 +69,15 @@ def adopt(x: Any, name: str) -> Any:
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"{name} cannot be read as a CUDA array: {error}") from error
     # A misaligned access would poison the process's CUDA context.
-    if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
+    if math.gcd(alignment(x), *x.strides) % x.itemsize:
         raise ValueError(f"{name} is not aligned to its {x.itemsize}-byte elements, as a GPU needs")
     return x
+
+
+@step
+def alignment(array: Any) -> int:
+    """The bytes in the widest load that may begin at a CuPy array's first element."""
+    return math.gcd(array.data.ptr, _WIDEST_LOAD)
 
 
 def _borrowed(x: Any) -> Any:

@@ -14,9 +14,10 @@ from hmlp.gate.device import library
 from hmlp.gate.host import is_on_cuda
 from hmlp.gate.overlap import any_two_overlap, distinct, overlaps_itself
 from hmlp.jit.limits import memory_limit
-from hmlp.tape import empty, full
+from hmlp.tape import empty, full, refuse_replay, step
 
 _MEMORY = memory_limit()
+_MOST_RECORDED = 1 << 26  # Bytes in one array on a GPU.
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: Any, *, name: str = "out") -> Array:
@@ -49,8 +50,9 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
     size = math.prod(shape) * dtype.itemsize
     try:
         if not is_host(like):
-            with like.device:
-                return library().empty(shape, dtype)
+            if size > _MOST_RECORDED:
+                refuse_replay("recording it would take its memory on the GPU twice")
+            return _empty_beside(like, shape, dtype)
         if size <= _MEMORY:
             return empty(shape, dtype)
     except MemoryError:
@@ -59,6 +61,12 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, like: Array = None, hint: st
         f"a {dtype} result of shape {tuple(shape)} takes {size / 2**30:,.1f} GiB and does not fit in memory"
         + (f"; {hint}" if hint else "")
     )
+
+
+@step
+def _empty_beside(like: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    with like.device:
+        return library().empty(shape, dtype)
 
 
 def allocate_full(shape: tuple[int, ...], value: Any, dtype: Any, *, like: Array = None) -> Array:
@@ -73,6 +81,11 @@ def beside(like: Array, array: Array) -> Array:
     """The array, or its copy on the GPU if it is on the host and `like` is not."""
     if is_host(like) or not is_host(array):
         return array
+    return _uploaded_beside(like, array)
+
+
+@step
+def _uploaded_beside(like: Array, array: np.ndarray) -> Array:
     with like.device:
         return uploaded(array, native(array.dtype))
 

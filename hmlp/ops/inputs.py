@@ -19,7 +19,7 @@ import numpy as np
 
 from hmlp.ops import code
 from hmlp.ops.fingerprint import FIXED, Changeable, captured_by_pure, fingerprint
-from hmlp.tape import TrackedArray, TrackedScalar, refuse_replay
+from hmlp.tape import TrackedArray, TrackedDeviceArray, TrackedScalar, is_cupys, refuse_replay
 
 Names = tuple[str, ...]  # The attributes that the function which captured a value asks of anything.
 
@@ -64,6 +64,9 @@ def key_of(value: Any, inputs: list[Any], names: Names = (), depth: int = 0) -> 
         return cls, value
     if cls is slice:
         return cls, fingerprint((value.start, value.stop, value.step))
+    if cls is TrackedDeviceArray or is_cupys(value):
+        inputs.append(value)
+        return value.dtype, value.shape, value.strides, value.device.id
     if depth > _DEEPEST or len(inputs) > _MAX_INPUTS:
         raise Changeable
     if cls is FunctionType:
@@ -82,7 +85,7 @@ def with_inputs(value: Any, inputs: Iterator[Any], names: Names = ()) -> Any:
     """A copy of a value that has a key, with the next of `inputs` in place of each of its own."""
     value = code.python_source(value)
     cls = type(value)
-    if cls in _FLOATS or cls is np.ndarray:
+    if cls in _FLOATS or cls is np.ndarray or is_cupys(value):
         return next(inputs)
     if cls is FunctionType:
         home = {name: value.__globals__.get(name) for name in ("__name__", "__file__")}

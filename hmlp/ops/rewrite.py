@@ -58,10 +58,10 @@ def with_bounded_exp(op: Op) -> Op:
 def in_base_two(op: Op) -> Op:
     """The op with exp2(x * log2(e)) for each bounded float32 exp(x). On a GPU that is half as long."""
     graph, slots, scaled = _in_base_two(op.graph, len(op.values))
-    rates = [1 if slot is None else float(op.values[slot]) for slot in scaled]
+    rates = [np.float64(1) if slot is None else op.values[slot].astype(FLOAT64) for slot in scaled]
     if not rates or not all(rate == 0 or 1e-30 < abs(rate) < 1e30 for rate in rates):
         return op
-    values = (*op.values, *[np.float32(rate * _LOG2_E) for rate in rates])
+    values = (*op.values, *[(rate * _LOG2_E).astype(FLOAT32) for rate in rates])
     return Op(graph, tuple([values[slot] for slot in slots]), op.errors)
 
 

@@ -24,6 +24,7 @@ from hmlp.problem.sinks import Store
 from hmlp.pruning.pairs import Pairs, Solve, foldless
 from hmlp.pruning.ranges import joined
 from hmlp.pruning.walks import in_blocks
+from hmlp.tape import refuse_replay
 
 LEAST_PAIRS = 1 << 28  # Fewer take a GPU no longer than the test's launches and waits do.
 LEAST_CELL = 128  # A tile has at most so many rows and columns.
@@ -38,6 +39,7 @@ def by_cells(problem: Problem, solve: Solve) -> Problem:
         return problem
     if (given.pairs() if given else m * n) < LEAST_PAIRS or (given and (np.diff(given.range_edges) != 1).any()):
         return problem
+    refuse_replay("its domain follows from its data")
     whole = given or in_blocks(m, n, _cell_size(m))
     begins, ends = whole.columns.T
     width, like = _cell_size(int((ends - begins).max())), problem.sink.outputs[0]

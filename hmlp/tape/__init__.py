@@ -11,15 +11,17 @@ and marks as a `step` any function that hands data to compiled code or takes Pyt
 """
 
 from hmlp.tape.steps import as_step, empty, full, is_recording, refuse_replay, renewed, step
-from hmlp.tape.tracked import TrackedArray, TrackedScalar, class_of
+from hmlp.tape.tracked import TrackedArray, TrackedDeviceArray, TrackedScalar, class_of, is_cupys
 
 __all__ = [
     "TrackedArray",
+    "TrackedDeviceArray",
     "TrackedScalar",
     "as_step",
     "class_of",
     "empty",
     "full",
+    "is_cupys",
     "is_recording",
     "refuse_replay",
     "renewed",

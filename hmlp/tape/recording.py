@@ -14,7 +14,16 @@ from numpy.lib.array_utils import byte_bounds
 
 from hmlp.jit.headers import DATA_AT, word_at
 from hmlp.tape.script import Line, Script
-from hmlp.tape.tracked import OPERATORS, Tracked, TrackedArray, TrackedScalar, root_of, value_of
+from hmlp.tape.tracked import (
+    OPERATORS,
+    Tracked,
+    TrackedArray,
+    TrackedDeviceArray,
+    TrackedScalar,
+    is_cupys,
+    root_of,
+    value_of,
+)
 
 MAX_LINES = 2000
 MAX_PINNED_BYTES = 1 << 10  # Enough for a metric's weights or a box.
@@ -70,7 +79,7 @@ def _assembler(x: Any) -> Callable[..., Any]:
 
 
 def _has_data(x: Any) -> bool:
-    return issubclass(type(x), Tracked | np.ndarray | list | dict) or any(map(_has_data, _members(x)))
+    return issubclass(type(x), Tracked | np.ndarray | list | dict) or is_cupys(x) or any(map(_has_data, _members(x)))
 
 
 def _is_made_anew(x: Any) -> bool:
@@ -134,12 +143,17 @@ class Tape:
         script, arrays, given = self.script, dict[int, TrackedArray](), list[Any]()
         for place, value in enumerate(values):
             name = script.parameter()
-            if type(value) is not np.ndarray:
+            if type(value) is not np.ndarray and not is_cupys(value):
                 given.append(TrackedScalar(self, name, value))
                 given[-1] = given[-1] if place in varying else self.pinned(given[-1])
                 continue
             if id(value) in arrays:
                 script.guard("{} is {}", name, arrays[id(value)]._name)
+            elif is_cupys(value):
+                if id(value) in outputs:
+                    self.refuse("it writes to an array of the caller's on a GPU")
+                self._guard_distinct(name, value, arrays.values())
+                arrays[id(value)] = TrackedDeviceArray(self, name, value)
             else:
                 self._guard_distinct(name, value, arrays.values())
                 is_output = id(value) in outputs
@@ -249,7 +263,7 @@ class Tape:
     def _guard_distinct(self, name: str, array: np.ndarray, others: Iterable[Tracked]) -> None:
         """Code may ask whether two arrays are one, and `is` tells the tape nothing."""
         for other in others:
-            if type(other) is TrackedArray and _layout(other._value) == _layout(array):
+            if issubclass(type(other), TrackedArray) and _layout(other._value) == _layout(array):
                 self.script.guard("{} is not {}", name, other._name)
 
     def _is_output(self, x: Any) -> bool:
@@ -258,7 +272,7 @@ class Tape:
     def _are_apart(self, x: Any, y: Any) -> bool:
         """Whether the later of two arrays' roots is new memory."""
         names = [root_of(each)._name for each in (x, y) if type(each) is TrackedArray]
-        return len(set(names)) == len(names) and max(names, key=self.script.age) in self._new
+        return bool(names) and len(set(names)) == len(names) and max(names, key=self.script.age) in self._new
 
     def _source(self, x: Any) -> str:
         """The expression that gives `x` in a replay."""
@@ -266,6 +280,8 @@ class Tape:
             return x._name
         if issubclass(type(x), np.ndarray):
             return self.script.constant(self.constant(x))
+        if is_cupys(x):
+            self.refuse("a step reaches an array on a GPU that is not tracked")
         if not _has_data(x):
             return self.script.constant(x)
         members = "".join(f"{self._source(member)}, " for member in _members(x))
@@ -298,9 +314,10 @@ class Tape:
     def _result(self, name: str, value: Any, tracked: list[Tracked], is_regular: bool) -> Any:
         """A step's result. If the step `is_regular`, the layouts of its arguments settle that of an array it gives."""
         script, cls = self.script, type(value)
+        is_on_gpu = is_cupys(value)
         for argument in tracked:
-            if value is argument._value and cls is np.ndarray:
-                if not is_regular:
+            if value is argument._value and (cls is np.ndarray or is_on_gpu):
+                if is_on_gpu or not is_regular:
                     script.guard("{} is {}", name, argument._name)
                 return argument
         if value is None or cls is bool:
@@ -310,10 +327,10 @@ class Tape:
             self._new.add(name)
             return TrackedArray(self, name, value)
         script.guard("type({}) is {}", name, script.constant(cls))
-        if cls is np.ndarray:
+        if cls is np.ndarray or is_on_gpu:
             script.guard("({0}.dtype, {0}.shape, {0}.strides) == {1}", name, script.constant(_layout(value)))
             self._guard_distinct(name, value, tracked)
-            return TrackedArray(self, name, value)
+            return (TrackedDeviceArray if is_on_gpu else TrackedArray)(self, name, value)
         if cls is float or isinstance(value, np.generic):
             return TrackedScalar(self, name, value)
         if isinstance(value, _GUARDED):

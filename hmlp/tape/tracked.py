@@ -6,6 +6,7 @@ They are not subclasses of what they stand for, so NumPy and compiled code canno
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -131,6 +132,25 @@ class TrackedArray(_Numeric):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._tape.call(operator.setitem, (self, key, value))
+
+
+class TrackedDeviceArray(TrackedArray):
+    """One of CuPy's. The tape knows nothing of its views, and only steps reach its memory."""
+
+    __slots__ = ()
+    __cuda_array_interface__ = None  # It has the attribute, as the array does, but no library can read it by that.
+
+    @property
+    def device(self) -> Any:
+        return self._value.device
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._value.__dlpack_device__()
+
+
+def is_cupys(x: Any) -> bool:
+    """Whether `x` is a plain CuPy array. Does not import CuPy."""
+    return type(x) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
 def class_of(x: Any) -> type:

@@ -68,7 +68,7 @@ def nvrtc():
 
 
 def plan(problem, address=0):
-    return launch_of(problem, H100, lambda array: address)
+    return launch_of(problem, H100, lambda array: math.gcd(address, 16))
 
 
 def outline(*shape, dtype=F32):

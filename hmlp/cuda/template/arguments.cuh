@@ -22,16 +22,15 @@ struct Range {
 // Every field is 8 bytes wide; launch.py fills them in this order.
 struct Args {
     i64 m, n, k, batches;
-    i64 extent;               // The sink's: its columns, the length of its lists, or its bins.
-    i64 split_k, depth;       // The number of parts along k, and the length of each.
-    i64 split_n, span;        // The same along n.
+    i64 extent;          // The sink's: its columns, the length of its lists, or its bins.
+    i64 split_k, depth;  // The number of parts along k, and the length of each.
+    i64 split_n, span;   // The same along n.
+    i64 low, high;       // The band.
+    i64 strip_count, batch_shape[AXES + 1];
     void *partials, *totals;  // What the parts along k, and along n, leave for the pass that merges them.
     int* fault;
-    i64 low, high;  // The band.
-    i64 strip_count;
     const Strip* strips;
     const Range* ranges;
-    i64 batch_shape[AXES + 1];
     View views[VIEWS];
     // What the ops captured. Typed as pointers, the addresses among them are known to be global.
     const char* values[VALUES + 1];
