@@ -37,6 +37,12 @@ MEDIUM = tilings("64x128/8x8*3 128x64/8x4*2 64x64/8x4*2 64x64/4x4*2 32x32/2x2*1"
 _SUMS = "128x128/8x8*2 128x64/8x8*3 128x64/8x8*2 256x64/8x8*2 128x128/8x16*2 64x128/8x8*3 64x128/4x16*3 64x64/4x8*3"
 SUMS = tilings(_SUMS, (4, 8), split_n=16)
 COLUMNS = tilings("64x64/4x8*3 64x128/4x16*2 128x64/8x8*2 64x64/4x4*1 128x32/2x16*3", (4,), split_n=16)
+_SHALLOW = "128x128/8x8*2 128x64/8x8*3 128x64/8x8*2 256x64/16x8*2 128x128/8x16*2 64x128/4x16*3 64x64/4x8*3 64x64/4x8*4"
+SHALLOW = tilings(_SHALLOW, (4,), split_n=8)
+SECOND = [
+    *tilings("128x64/8x8*2 64x64/4x8*3 128x32/8x4*2", (4,), split_n=2, tile_r=8),
+    *tilings("128x64/8x4*2 128x128/8x8*1", (4,), split_n=2, tile_r=4),
+]
 ORDERED = tilings("128x16/1x16*1 64x32/1x32*1 256x16/2x16*1 128x4/1x4*1", (8, 16))
 TALL = tilings("128x4/1x4*1 128x1/1x1*1 64x4/1x1*1 32x4/1x1*1", (32,), (1, 4, 16))
 DEEP = tilings("16x16/1x1*1 16x16/2x2*1", (32, 64), (512, 2048))
@@ -56,6 +62,19 @@ def sums(n: int, d: int, *columns: int, dtype: str = "f4") -> Call:
     return waited(hmlp.kernel_sum, random(n, d, dtype=dtype), None, random(n, *columns, dtype=dtype))
 
 
+def log_sums(n: int) -> Call:
+    return waited(hmlp.kernel_logsumexp, random(n, 3))
+
+
+def forces(n: int) -> Call:
+    """Its kernel is like that of a sum's gradient."""
+    return waited(hmlp.pairwise, lambda x, y: np.exp(-np.sum((x - y) ** 2)) * (y + x), random(n, 3), None, "sum")
+
+
+def neighbours(m: int, n: int, d: int) -> Call:
+    return waited(lambda X, Y: hmlp.knn(X, Y, 10)[0], random(m, d), random(n + 1, d))
+
+
 CASES: dict[str, tuple[Callable[[], Call], list[Tiling]]] = {
     "add/mul 8192": (partial(product, 8192, 8192, 8192), LARGE),
     "min/add 8192": (partial(product, 8192, 8192, 8192, op1=min, op2=hmlp.add), LARGE),
@@ -64,10 +83,15 @@ CASES: dict[str, tuple[Callable[[], Call], list[Tiling]]] = {
     "min/add int32 4096": (partial(product, 4096, 4096, 4096, "i4", op1=min, op2=hmlp.add), LARGE),
     "add/mul 2048": (partial(product, 2048, 2048, 2048), LARGE),
     "add/mul 1024": (partial(product, 1024, 1024, 1024), MEDIUM),
-    "sum d=3": (partial(sums, 100_000, 3), SUMS),
+    "sum d=3": (partial(sums, 100_000, 3), SHALLOW),
     "sum d=32": (partial(sums, 100_000, 32), SUMS),
     "sum float64 d=3": (partial(sums, 50_000, 3, dtype="f8"), SUMS),
     "sum of 8 columns d=3": (partial(sums, 50_000, 3, 8), COLUMNS),
+    "sum of 64 columns d=3": (partial(sums, 50_000, 3, 64), SECOND),
+    "logsumexp d=3": (partial(log_sums, 100_000), SHALLOW),
+    "forces d=3": (partial(forces, 100_000), SHALLOW),
+    "knn d=3": (partial(neighbours, 100_000, 100_000, 3), tilings(_SHALLOW, (4,))),
+    "knn d=128": (partial(neighbours, 10_000, 200_000, 128), tilings(_LARGE, (8, 16), split_n=8)),
     "ordered rows": (
         partial(product, 50_000, 20_000, 16, opreduce=lambda c, x: c * 0.5 + x, init_c=0),
         ORDERED,

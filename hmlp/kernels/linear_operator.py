@@ -177,7 +177,7 @@ class _GpuOperator(KernelOperator):
 
     def _adjoint(self) -> _GpuOperator:
         other = object.__new__(_GpuOperator)
-        vars(other).update(vars(self), _is_adjoint=not self._is_adjoint, shape=self.shape[::-1])
+        other.__setstate__(vars(self) | {"_is_adjoint": not self._is_adjoint, "shape": self.shape[::-1]})
         return other
 
     def _transpose(self) -> _GpuOperator:

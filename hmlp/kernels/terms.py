@@ -149,7 +149,8 @@ class Kernel(NamedTuple):
         out = tuple(allocate(self.shape[:1], member.dtype, like=self.measured.a.arrays[0]) for member in members)
         problem = self._folding(term, merge, identity, out)
         if in_runs and self.real == np.float32:
-            short, long = self._folding(term, *in_runs, out).algebra.reduce, problem.algebra.reduce
+            step, start = in_runs
+            short, long = self._folding(term, step, start, out).algebra.reduce, problem.algebra.reduce
             assert short and long
             problem = problem._replace(algebra=problem.algebra._replace(reduce=short._replace(merge=long.merge)))
         run(problem)

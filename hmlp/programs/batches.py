@@ -126,7 +126,7 @@ class Side:
     def source(self) -> tuple[Array, np.ndarray | None]:
         """The same for the packer: an array, and the picks of its lines if it needs any.
 
-        On the host, a list's arrays are left where they lie. The picks are then distances in bytes from the first point.
+        On the host a list's arrays are left where they lie. The picks are then distances in bytes from the first point.
         """
         arrays, sizes = list(compress(self._arrays, self.sizes.tolist())), self.sizes[self.sizes > 0]
         if len(arrays) < 2 or len(self._arrays.forms) > 1 or not is_host(self.first):

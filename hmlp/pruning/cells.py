@@ -73,12 +73,12 @@ def _test(pairs: Pairs, edges: Sequence[np.ndarray], firsts: np.ndarray, like: A
     row = test.input("i", INT64)
     column = test.math("add", test.load(firsts, row), test.input("j", INT64))
     cells = row, test.math("minimum", column, test.param(np.int64(len(edges[1]) - 2)))
-    inputs, known, bounds = {}, {}, {}
+    inputs, known, bounds = dict[int, int](), dict[str, Range](), dict[str, int]()
     for side, parts in enumerate(pairs.of_one_point([pairs.may_exist])):
         for part in parts:
             name = f"{'xy'[side]}{len(inputs)}"
             low, high, nan = _extremes(pairs, part, edges[side], like, solve)
-            inputs[part], known[name] = pairs.input(name, low.dtype), Range(low.min(), high.max(), nan.any())
+            inputs[part], known[name] = pairs.input(name, low.dtype), Range(low.min(), high.max(), bool(nan.any()))
             tables = {"low": low, "high": high, "nan": nan}
             bounds |= {f"{name}_{end}": test.load(table, cells[side]) for end, table in tables.items()}
     question = pairs.op(substituted(pairs, [pairs.may_exist], inputs))

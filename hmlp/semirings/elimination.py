@@ -44,7 +44,7 @@ def close(D: np.ndarray, best: np.ufunc, algebra: Algebra, empty_path: float) ->
 
 
 def _close_block(D: Array, algebra: Algebra) -> None:
-    """A GPU would idle over one pivot at a time. There each product doubles the number of edges that a path may have."""
+    """A GPU would idle over one pivot at a time. There each product doubles the edges that a path may have."""
     if is_host(D):
         return as_step(pivot_on_all, D, algebra.fold.step)
     for _ in range((len(D) - 1).bit_length()):

@@ -14,7 +14,8 @@ KERNEL conclude(const Args args) {
     if (row >= args.batches * args.m) return;
     int fault = NO_FAULT;
     Total total = convert<Total>(init_c(args, fault));
-    for (i64 part = 0; part < args.split_n; part++) total = merge_c(args, fault, total, total_of(args, part, row, column));
+    for (i64 part = 0; part < args.split_n; part++)
+        total = merge_c(args, fault, total, total_of(args, part, row, column));
     output(args, Batch(args, row / args.m), row % args.m, column, total);
     if (fault != NO_FAULT) atomicMin(args.fault, fault);
 }

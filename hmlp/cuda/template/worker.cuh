@@ -113,7 +113,7 @@ struct Worker {
         else fold_with<false, SHORTCUT ? 1 : UNROLL>(from, steps);
     }
 
-    // Folds the depths [begin, end), whose first step is staged. Stages that of the `next` columns too, if there are any.
+    // Folds the depths [begin, end), whose first step is staged. Stages that of any `next` columns too.
     DEVICE void fold(i64 begin, i64 end, bool is_first, Span next) {
         i64 p = begin;
         a.seek(rows, p + STEP, STEP);
