@@ -2,7 +2,8 @@
 
 A call's *key* is all of it but its *inputs*: the contents of its arrays and the values of its floats, whether those are
 arguments or were captured by its ops. The third call with one key is run twice, the second time on a tape. If both runs
-ask the same of the engine and give the same bits, the tape's replay serves later calls with that key.
+ask the same of the engine and give the same bits, the tape's replay serves later calls with that key. Of a
+result on a GPU only the layout is compared.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from hmlp.gate.device import on_their_gpu
 from hmlp.gkmx.settings import current
 from hmlp.ops.fingerprint import Changeable
 from hmlp.ops.inputs import key_of, with_inputs
@@ -113,6 +115,7 @@ def reusing(function: Callable[P, T], *, is_owned: bool = False) -> Callable[P, 
     It can be replayed if it writes only to `out` or, as in BLAS, to an argument x for which it gets `overwrite_x`.
     If it `is_owned`, its first argument is an `Owner`, which has no part in the key.
     """
+    function = on_their_gpu(function)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> T:

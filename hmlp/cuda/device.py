@@ -23,10 +23,7 @@ def captured(array: Any, dtype: np.dtype) -> Array:
         return cupy.zeros((1,) * array.ndim, dtype)
     if isinstance(array, np.ndarray):
         return uploaded(array, dtype)
-    array = adopt(array, "an array that an op captures")
-    if array.device.id != (here := cupy.cuda.Device().id):
-        raise ValueError(f"an op captures an array on GPU {array.device.id}, but the operands are on GPU {here}")
-    return array.astype(dtype, copy=False)
+    return adopt(array, "an array that an op captures").astype(dtype, copy=False)
 
 
 @functools.cache

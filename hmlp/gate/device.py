@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from hmlp.gate import bfloat16
 from hmlp.gate.host import refuse_gradient
 from hmlp.tape import step
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _WIDEST_LOAD = 16
 
@@ -58,6 +62,29 @@ def on_stream(gpu: int, stream: int) -> Iterator[None]:
         yield
 
 
+class Elsewhere(ValueError):
+    """An array is not on the current GPU, where CuPy does all its work."""
+
+    def __init__(self, name: str, gpu: int, current: int) -> None:
+        super().__init__(f"the arrays must be on one device, but {name} is on GPU {gpu} and another on GPU {current}")
+        self.gpu = gpu
+
+
+def on_their_gpu(function: Callable[P, T]) -> Callable[P, T]:
+    """Lets a function take arrays on any one GPU. It starts again there, and so must gate them before it writes."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*args, **options)
+        except Elsewhere as found:
+            gpu = found.gpu
+        with library().cuda.Device(gpu):
+            return function(*args, **options)
+
+    return call
+
+
 def adopt(x: Any, name: str) -> Any:
     """A CUDA array of any library as a CuPy array on the same memory. Its own library widens bfloat16 first."""
     refuse_gradient(x, name)
@@ -68,10 +95,17 @@ def adopt(x: Any, name: str) -> Any:
             x = _borrowed(x)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"{name} cannot be read as a CUDA array: {error}") from error
-    # A misaligned access would poison the process's CUDA context.
-    if math.gcd(alignment(x), *x.strides) % x.itemsize:
-        raise ValueError(f"{name} is not aligned to its {x.itemsize}-byte elements, as a GPU needs")
+    _check_place(x, name)
     return x
+
+
+@step
+def _check_place(array: Any, name: str) -> None:
+    if array.device.id != (current := library().cuda.runtime.getDevice()):
+        raise Elsewhere(name, array.device.id, current)
+    # A misaligned access would poison the process's CUDA context.
+    if math.gcd(alignment(array), *array.strides) % array.itemsize:
+        raise ValueError(f"{name} is not aligned to its {array.itemsize}-byte elements, as a GPU needs")
 
 
 @step

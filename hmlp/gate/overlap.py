@@ -17,8 +17,15 @@ _ELEMENTS_PER_PAIR = 32  # Testing two arrays for overlap takes as long as sorti
 def may_overlap(x: Array, y: Array) -> bool:
     """False only if the arrays certainly have no byte in common."""
     if not isinstance(x, np.ndarray):
-        return not isinstance(y, np.ndarray) and bool(np.may_share_memory(x, y))
+        return not isinstance(y, np.ndarray) and _bounds_meet(x, y)
     return isinstance(y, np.ndarray) and np.may_share_memory(x, y, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+
+
+@step
+def _bounds_meet(x: Array, y: Array) -> bool:
+    """CuPy's own test takes two views of another library's array for separate memory."""
+    (x_low, x_high), (y_low, y_high) = _bounds(x), _bounds(y)
+    return bool(x.size and y.size) and x_low < y_high and y_low < x_high
 
 
 def coincide(x: Array, y: Array) -> bool:

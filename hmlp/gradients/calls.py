@@ -34,7 +34,10 @@ class Library(tensors.Library, Protocol):
         """The argument `dtype`, which may be in the library's terms."""
 
     def of_numpy(self, array: np.ndarray) -> Any:
-        """On the host. `apply` moves it to the GPU if another input is there."""
+        """On the host."""
+
+    def together(self, tensors: Sequence[Any]) -> list[Any]:
+        """With those that are on the host moved, if another is on a GPU."""
 
     def device_of(self, tensor: Any) -> str | None:
         """Its name, which is "cpu" for the host. None if the tensor goes wherever the others are."""
@@ -75,7 +78,7 @@ class Call:
             members = [self.tensor(member, f"{name}[{n}]") for n, member in enumerate(x)]
             if len({tuple(member.shape) for member in members}) > 1:
                 raise ValueError(f"{name} is ragged; where a batch may be ragged, pass a list of 2-D arrays")
-            return self.library.xp.stack(members)
+            return self.library.xp.stack(self.library.together(members))
         if self.library.is_tensor(x):
             self._note_device(self.library.device_of(x), name)
         else:
@@ -86,6 +89,10 @@ class Call:
             self._were_narrow.add(readable is not x)
         return readable
 
+    def array(self, x: Any, name: str) -> Any:
+        """The same, but that one which holds no tensor becomes NumPy's."""
+        return self.tensor(x, name) if self._has_tensor(x) else as_array(x, name)
+
     def _note_device(self, device: str | None, name: str) -> None:
         if device is not None:
             self._devices.setdefault(device, name)
@@ -95,6 +102,9 @@ class Call:
 
     def _has_tensor(self, x: Any) -> bool:
         return any(map(self._has_tensor, x)) if isinstance(x, list | tuple) else self.library.is_tensor(x)
+
+    def joined(self, tensors: Sequence[Any]) -> Any:
+        return self.library.xp.concatenate(self.library.together(tensors))
 
     def described(self, tensor: Any) -> Variable:
         return Variable(tuple(map(int, tensor.shape)), self.library.readable(tensor, "an array")[1])
@@ -202,7 +212,7 @@ def _flattened(call: Call, given: Any, name: str) -> tuple[Variable, Any]:
         return call.variable(flat), np.zeros((*shape[:-1], 1), np.uint8)
     members = [call.tensor(member, f"{name}[{n}]") for n, member in enumerate(given)]
     Side([call.described(member).phantom() for member in members], name)  # Checks their shapes.
-    return call.variable(call.library.xp.concatenate(members)), [np.zeros((len(x), 1), np.uint8) for x in members]
+    return call.variable(call.joined(members)), [np.zeros((len(x), 1), np.uint8) for x in members]
 
 
 class Layout:

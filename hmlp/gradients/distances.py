@@ -135,7 +135,7 @@ def _by_members(library: Library, X: Any, Y: Any, function: Callable[[Any, Any, 
     if is_empty_list(X, Y):
         return []
     layout = Layout(call := Call(library), X, Y)
-    batch, (x, y) = layout.batch, (call.inputs[sets.flat] for sets in (layout.x, layout.y))
+    batch, (x, y) = layout.batch, library.together([call.inputs[sets.flat] for sets in (layout.x, layout.y)])
     spans = np.column_stack([batch.first_lines, batch.m, batch.first_columns, batch.n]).tolist()
     results = [
         function(x[line : line + m], None if Y is None else y[column : column + n], number)
@@ -197,7 +197,7 @@ class _Distance:
 def _estimate(call: Call, name: str, sets: Sequence[Any]) -> Any:
     """The default V or VI, computed by the library, so that the gradient by the points has their part in it."""
     xp = call.library.xp
-    points = xp.concatenate(sets) * 1.0
+    points = call.joined(sets) * 1.0
     deviations, count = points - points.mean(0), len(points) - 1
     if name == "V":
         return (deviations * deviations).sum(0) / count

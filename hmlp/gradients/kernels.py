@@ -144,7 +144,7 @@ class _Kernel:
         if Y.side.is_ragged and hasattr(given, "__len__"):
             members = [call.tensor(member, f"{name}[{n}]") for n, member in enumerate(given)]
             checked(list(map(phantom, members)))
-            return call.variable(xp.concatenate(members))
+            return call.variable(call.joined(members))
         tensor = call.tensor(given, name)
         shape = checked(phantom(tensor))
         if Y.side.shape:

@@ -77,7 +77,7 @@ class _Product:
     """One product, or one stack. `number` is its place in a list."""
 
     def __init__(self, call: Call, flags: tuple[str, str], A: Any, B: Any, reduces: bool, number: int = 0) -> None:
-        A, B = call.tensor(A, "A"), call.tensor(B, "B")
+        A, B = call.library.together([call.tensor(A, "A"), call.tensor(B, "B")])
         phantoms = [call.described(x).phantom() for x in (A, B)]
         checked = check_product(*flags, phantoms[0], phantoms[1], None, reduces=reduces, device=False)
         a = _as_points(A, flags[0].upper() != opN, checked.conjugate_a)
@@ -111,7 +111,7 @@ def _for_each(
     reduces: bool = False,
 ) -> Any:
     is_array = lambda x: isinstance(x, np.ndarray) or library.is_tensor(x)
-    gate = lambda x, name: x if is_array(x) else Call(library).tensor(x, name)
+    gate = lambda x, name: x if is_array(x) else Call(library).array(x, name)
     is_list = is_list_batch(A, B, None, is_array)
     members = [(a.array, b.array) for a, b in list_members(A, B, gate, is_array)] if is_list else [(A, B)]
     results = []

@@ -44,7 +44,8 @@ def _run_now(operation: Operation, inputs: Sequence[jax.Array]) -> list[jax.Arra
     with library().cuda.Device(device.local_hardware_id):
         values = [adopt(jax.device_put(x, device), "an array") for x in inputs]
         operation.fill(values, outs := [allocate(out.shape, out.dtype, like=values[0]) for out in operation.outputs])
-        return list(map(jax.dlpack.from_dlpack, outs))
+        # JAX would give CuPy's memory back while kernels that read it are still queued, so it gets copies.
+        return jax.block_until_ready([jax.numpy.array(jax.dlpack.from_dlpack(out), copy=True) for out in outs])
 
 
 def _run(operation: Operation, *inputs: jax.Array) -> list[jax.Array]:

@@ -64,6 +64,10 @@ class Jax:
         with jax.default_device(jax.devices("cpu")[0]):  # It is then not committed to the CPU.
             return jax.device_put(array)
 
+    def together(self, tensors: Sequence[Any]) -> list[Any]:
+        """JAX itself moves those that are not committed."""
+        return list(tensors)
+
     def device_of(self, tensor: Any) -> str | None:
         if isinstance(tensor, jax.core.Tracer) or not tensor.committed:
             return None

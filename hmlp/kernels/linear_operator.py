@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hmlp.gate.arrays import Array, as_array, is_host, same_device
+from hmlp.gate.device import on_their_gpu
 from hmlp.kernels.approximate import NO_RTOL, finite_planes, proxied_matrix, split_rtol, sum_of, with_tolerance
 from hmlp.kernels.registry import describe
 from hmlp.kernels.sums import sums
@@ -81,6 +82,7 @@ class KernelOperator(LinearOperator):
     _is_exact = False  # Whether an approximation was found not to pay.
     _prepared: tuple[Plan, _Snapshot] | None = None
 
+    @on_their_gpu
     def __init__(
         self,
         X: Any,
@@ -153,6 +155,7 @@ class _GpuOperator(KernelOperator):
     def __reduce__(self) -> tuple[Any, ...]:
         return KernelOperator, (self._X[:0],), self.__getstate__()
 
+    @on_their_gpu
     def _checked_product(self, operand: Any, adjoint: bool) -> Array:
         operand, length = as_array(operand, "the right-hand side", device=True), self.shape[not adjoint]
         same_device(**{"X": self._X, "the right-hand side": operand})
@@ -172,6 +175,7 @@ class _GpuOperator(KernelOperator):
     def dot(self, x: Any) -> Array:
         return self._refuse() if np.isscalar(x) or isinstance(x, LinearOperator) else self.matvec(x)
 
+    @on_their_gpu
     def __rmul__(self, x: Any) -> Array:
         return self._refuse() if np.isscalar(x) else self.T.matvec(as_array(x, "the left-hand side", device=True).T).T
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.gate.host import leading_axes
 from hmlp.kernels.approximate import proxied_log_sums, proxied_means, proxied_sums, sum_of, with_tolerance
 from hmlp.kernels.dropping import is_worth_it
 from hmlp.kernels.registry import describe
@@ -38,7 +39,11 @@ class Call(NamedTuple):
         """Whether it is a batch with a tolerance and large members, and nothing in its kernel is for one member."""
         if not kernel.rtol or self.batch is None or self.batch.count == 1:
             return False
-        if self.mask or np.ndim(self.params.get("gamma", 0)) or "block" in kernel.measured.algebra.finish.graph.inputs:
+        if (
+            self.mask
+            or leading_axes(self.params.get("gamma"))
+            or "block" in kernel.measured.algebra.finish.graph.inputs
+        ):
             return False
         return is_worth_it(kernel, self.batch.pairs() / self.batch.count)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hmlp.gate.arrays import Array, as_array, as_points, as_stored_points, is_host, native, same_device
+from hmlp.gate.device import on_their_gpu
 from hmlp.gate.outputs import allocate
 from hmlp.neighbors.checks import dtype_name, like, refuse_nan
 from hmlp.neighbors.index import Index
@@ -157,6 +159,7 @@ class Neighbors:
     def __init__(self, Y: ArrayLike, metric: Choice = "euclidean", *, boxsize: Any = None, **params: Any) -> None:
         self._build(Y, metric, with_boxsize(params, boxsize))
 
+    @on_their_gpu
     def _build(self, Y: ArrayLike, metric: Choice, params: dict[str, Any], first: int | None = None) -> None:
         points = as_stored_points(Y, "Y")
         points = points.astype(native(points.dtype), order="C")
@@ -169,7 +172,8 @@ class Neighbors:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # All else is derived again on loading. A pickle from before `add` existed lacks the last member.
-        points, first, _ = self._index.snapshot()
+        with nullcontext() if is_host(form := self._index.form) else form.device:
+            points, first, _ = self._index.snapshot()
         return object.__new__, (type(self),), (points, self._index.metric, self._index.params, first)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -182,6 +186,7 @@ class Neighbors:
     def __len__(self) -> int:
         return self._index.count
 
+    @on_their_gpu
     def add(self, Y: ArrayLike) -> None:
         """Append points, whose indices follow the old ones. On average it takes time for the new points alone.
 
@@ -204,9 +209,13 @@ class Neighbors:
         """As ``hmlp.radius_neighbors(X, Y, radius=radius, mask=mask)``; with X None, among Y itself."""
         return self._searched(_within, X, radius, mask)
 
+    @on_their_gpu
     def _searched(self, find: Callable[..., Any], X: ArrayLike | None, extent: Any, mask: Any) -> Any:
         index, x = self._index, None if X is None else self._queries(X)
-        if isinstance(index.metric, str) and is_host(index.form):
+        if not is_host(index.form):
+            with index.form.device:
+                return _among(find, index.search(x), index.metric, x, extent, mask)
+        if isinstance(index.metric, str):
             return _REUSING[find](index.search(x), index.metric, x, extent, mask)
         return _among(find, index.search(x), index.metric, x, extent, mask)  # What it captures may have changed.
 

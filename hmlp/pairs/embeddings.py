@@ -8,7 +8,7 @@ from operator import mul
 import numpy as np
 
 from hmlp.gate.arrays import Array, native
-from hmlp.gate.outputs import allocate
+from hmlp.gate.outputs import allocate, beside
 from hmlp.ops.errors import warn
 from hmlp.pairs.metric import Metric, algebra_of
 from hmlp.pairs.points import central_point, pieces
@@ -30,7 +30,7 @@ def directions(dtype: np.dtype, w: np.ndarray | None, *, centre: bool) -> Embedd
     anchor = 0 if w is None or not w.size else int(w.argmax())
 
     def with_total(rows: Array) -> tuple[Array, Array]:
-        share = None if shares is None else np.asarray(shares, like=rows)
+        share = None if shares is None else beside(rows, shares)
         if centre:
             rows = rows - rows[:, anchor : anchor + 1]  # Exact for a point that is constant, or nearly so.
             rows -= (_row_sums(rows) / rows.shape[1]) if share is None else _row_sums(rows * share)
@@ -111,7 +111,7 @@ def whitening(VI: np.ndarray, Y: Array) -> tuple[Embedding, np.ndarray | None]:
     origin = central_point(Y, _DOUBLE)
 
     def embed(points: Array) -> Array:
-        return inner_products(displacements(points, origin), np.asarray(axes, like=points))
+        return inner_products(displacements(points, origin), beside(points, axes))
 
     return embed, np.sign(values) if (values < 0).any() else None
 

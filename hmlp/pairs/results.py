@@ -9,6 +9,7 @@ import numpy as np
 
 from hmlp.gate.arrays import Array, native, same_device
 from hmlp.gate.outputs import allocate, check_disjoint, check_out
+from hmlp.gate.overlap import may_overlap
 from hmlp.ops.errors import warn
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Condense, Scatter, Store
@@ -85,8 +86,7 @@ class BatchDestination:
             return False
         points = self._batch.x.flat, self._batch.y.flat
         return all(
-            target.flags.c_contiguous and not any(np.may_share_memory(target, x) for x in points)
-            for target in self._targets[0]
+            target.flags.c_contiguous and not any(may_overlap(target, x) for x in points) for target in self._targets[0]
         )
 
     def result(self) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hmlp.gate.arrays import Array
+from hmlp.gate.outputs import beside
 
 WIDE = np.dtype(np.complex128)
 
@@ -37,6 +38,6 @@ def wide_difference(x: Any, y: Any) -> Any:
 
 def displacements(points: Array, origin: Array) -> Array:
     """Any points, wide or not, less a float64 origin: in float64 and C order."""
-    origin = np.asarray(origin, like=points)
+    origin = beside(points, origin)
     moved = wide_difference(widened(points), origin) if is_wide(points) else points - origin
     return moved.astype(np.float64, order="C", copy=False)

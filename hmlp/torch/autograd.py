@@ -69,6 +69,10 @@ class _Function(torch.autograd.Function):
         return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(operation.outputs)
 
 
+def together(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    gpu = next((x.device for x in tensors if x.is_cuda), None)
+    return [x if gpu is None else x.to(gpu) for x in tensors]
+
+
 def apply(operation: Operation, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    gpu = next((x.device for x in inputs if x.is_cuda), None)
-    return _Function.apply(operation, *(inputs if gpu is None else [x.to(gpu) for x in inputs]))
+    return _Function.apply(operation, *together(inputs))

@@ -18,7 +18,7 @@ class Torch:
     xp: Any = torch
     functions, methods = spellings.FUNCTIONS, spellings.METHODS
     apply, watching = staticmethod(autograd.apply), staticmethod(watching.watching)
-    is_recording = staticmethod(torch.is_grad_enabled)
+    is_recording, together = staticmethod(torch.is_grad_enabled), staticmethod(autograd.together)
 
     def is_tensor(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)

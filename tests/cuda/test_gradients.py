@@ -84,6 +84,18 @@ def test_blocks_are_refused():
         hmlp.torch.pairwise(lambda x, y: x @ y, torch.ones(3, 2, device=place), None, "sum", blocks=[([0], [1])])
 
 
+def test_numpy_arrays_are_joined_to_tensors_on_a_gpu():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(allow_non_fake_inputs=True):  # It checks devices, and needs none.
+        X = torch.empty(5, 3, device="cuda")
+        assert hmlp.torch.cdist(X, np.eye(3), "seuclidean").is_cuda
+        assert hmlp.torch.kernel_sum([X, np.eye(3)], None, [torch.empty(5, device="cuda"), np.ones(3)])[1].is_cuda
+        assert hmlp.torch.matmul(X, np.eye(3)).is_cuda and hmlp.torch.matmul([X, X], [[1.0]] * 3)[0].is_cuda
+        with pytest.raises(ValueError, match="X is on cuda:0 and Y is on cpu"):
+            hmlp.torch.cdist(X, torch.empty(5, 3))
+
+
 @needs_a_gpu
 def test_numbers_and_numpy_arrays_follow_the_tensors():
     X, gamma = tensors((5, 3), ())

@@ -60,11 +60,11 @@ def test_a_mean_of_huge_values_does_not_overflow():
     same(pairwise(lambda x, y: (x[0], y), sent(numbers(2, 9)), sent(Y), "softmax"), Y[:2], 1e-6)
 
 
-@pytest.mark.parametrize("length", [9, 37])
+@pytest.mark.parametrize(("width", "length"), [(3, 37), (5, 9)])
 @pytest.mark.parametrize("tiling", [entry.tiling._replace(tile_r=2) for entry in TABLE[:3:2]] + [SMALL], ids=label)
-def test_a_second_product_of_any_length(tiling, length):
+def test_a_second_product_of_any_length(tiling, width, length):
     """The columns are enough for the subtotals to be left several times."""
-    X, Y, V = numbers(131, 3), numbers(1100, 3), numbers(1100, length)
+    X, Y, V = numbers(131, width), numbers(1100, width), numbers(1100, length)
     with forced(tiling):
         found = pairwise(lambda x, y, i, j: (x @ y) * V[j], sent(X), sent(Y), "sum")
     same(found, X @ Y.T @ V)

@@ -170,6 +170,32 @@ def test_shortest_paths_refuses_what_the_cpu_does():
         hmlp.shortest_paths(sent(W))
 
 
+def test_arrays_on_a_gpu_that_is_not_the_current_one(recording_any_call):
+    if cp.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("there is only one GPU")
+    X, histogram = numbers(6, 3), hmlp.Histogram([0, 5, 50])
+    with cp.cuda.Device(1):
+        there = sent(X)
+        for _ in range(4):
+            hmlp.pairwise(dot, there, None, histogram)
+    index = hmlp.Neighbors(there[:4])
+    index.add(there[4:])
+    found = hmlp.pairwise(dot, there, None, histogram), *index.knn(), hmlp.KernelOperator(there) @ there
+    assert {x.device.id for x in found} == {1}
+    same(found, (hmlp.pairwise(dot, X, None, histogram), *hmlp.knn(X), hmlp.kernel_sum(X, weights=X)), 1e-6)
+    same(pickle.loads(pickle.dumps(index)).knn(), hmlp.knn(X), 1e-6)
+    with pytest.raises(ValueError, match="one device, but Y is on GPU 0 and another on GPU 1"):
+        hmlp.cdist(there, sent(X))
+
+
+def test_outputs_may_interleave_but_not_overlap():
+    X, whole, pair = sent(numbers(4, 3)), cp.zeros((4, 9), "f4"), lambda v: (v, -v)
+    hmlp.gkmm("N", "T", X, X, opkernel=pair, out=(whole[:, 0:8:2], whole[:, 1:8:2]))
+    same(whole[:, 1::2], -X.get() @ X.get().T)
+    with pytest.raises(ValueError, match="overlap"):
+        hmlp.gkmm("N", "T", X, X, opkernel=pair, out=(whole[:, 0:8:2], whole[:, 2::2]))
+
+
 dot = lambda x, y: x @ y
 REFUSED = {
     "gkmm_ref": lambda x: hmlp.gkmm_ref("N", "N", x, x),

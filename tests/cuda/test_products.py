@@ -453,7 +453,7 @@ def test_other_libraries_arrays_are_used_in_place():
     same(hmlp.matmul(A, A.T), host @ host.T)
     hmlp.matmul(A, A, out=out)
     assert_array_equal(out.cpu().numpy(), host @ host)
-    with pytest.raises(TypeError, match="A cannot be read"):
+    with pytest.raises(TypeError, match="A requires a gradient"):
         hmlp.matmul(A.clone().requires_grad_(), A)
 
 
@@ -512,6 +512,13 @@ def test_borrowed_arrays_are_used_in_place_and_given_back(torch):
     gkmm(opN, opN, torch.ones(2, 0, device="cuda"), torch.ones(0, 4, device="cuda"), init_v=7, out=whole.T[1::3])
     assert whole.tolist() == [[0, 7, 0, 0, 7, 0]] * 4
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_view_of_a_tensor_may_be_the_out_of_another(torch):
+    host = numbers(2001, 2000)
+    T = torch.tensor(host, device="cuda")
+    hmlp.matmul(T[:-1], T[:-1], out=T[1:])
+    assert_array_equal(T[1:].cpu().numpy(), host[:-1] @ host[:-1])
 
 
 def test_an_op_reads_the_current_values_of_a_captured_tensor(torch):

@@ -11,12 +11,14 @@ from tests.support.replays import replays_so_far
 
 pytestmark = pytest.mark.usefixtures("device", "recording_any_call")
 
+EDGES = hmlp.Histogram([0, 1, 2])
 CALLS = {
     "kernel_sum": lambda X, Y, w, gamma: hmlp.kernel_sum(X, Y, w, gamma=gamma),
     "kernel_logsumexp": lambda X, Y, w, gamma: hmlp.kernel_logsumexp(X, Y, w, gamma=gamma),
     "gkmm": lambda X, Y, w, gamma: hmlp.gkmm("N", "T", X, Y, opkernel=lambda v, i, j: gamma * v * w[j]),
     "knn": lambda X, Y, w, gamma: hmlp.knn(X, Y, 2),
     "pairwise": lambda X, Y, w, gamma: hmlp.pairwise(lambda x, y, i, j: w[j] * (y - x), X, Y, "sum"),
+    "a histogram": lambda X, Y, w, gamma: hmlp.pairwise(lambda x, y: x @ y, X, Y, EDGES),
     "a batch": lambda X, Y, w, gamma: hmlp.cdist([X, Y], Y, "cityblock"),
 }
 

@@ -21,7 +21,8 @@ from hmlp.ops.algebra import gkmm_algebra, gkrm_algebra, mask_op, prepare_op
 from hmlp.ops.graph import Graph, Native, Node, Op, Shortcut
 from hmlp.problem.masking import folded_in
 from hmlp.problem.problem import Operand, Problem
-from hmlp.problem.sinks import Reduce, Store, Within
+from hmlp.problem.sinks import Condense, Nearest, Reduce, Store, Tally, Within
+from hmlp.pruning.walks import in_blocks
 from tests.support.special import ROWS
 from tests.support.ufuncs import (
     REAL,
@@ -154,6 +155,39 @@ def test_every_feature_compiles(nvrtc, tiling):
         assert (".entry partial" in nvrtc(stored, "sm_75")[0]) == (tiling.split_k > 1)
         sums = weighed(product(opkernel=math.exp), outline(64, 3), outline(64, 3, dtype="f2"))
         assert "add.rn.f64" in nvrtc(sums)[0]
+
+
+def _search(problem, mask=None):
+    m = problem.shape.m
+    sink = Nearest(outline(m, 10), outline(m, 10, dtype="i8"), np.arange(m))
+    return folded_in(problem._replace(sink=sink, mask=mask))
+
+
+def _tally(opkernel, dtype, bins):
+    problem = product(N, N, 3, opkernel=opkernel)
+    return problem._replace(sink=Tally(outline(1, bins, dtype=dtype)), domain=in_blocks(N, N, N))
+
+
+N, W = 20_000, np.ones(20_000, F32)
+SINKS = {
+    "condensed": lambda: product(N, N, 3)._replace(sink=Condense((outline(N * N),), [N]), domain=Condense.domain),
+    "sum in ranges": lambda: product(N, N, 3, opkernel=lambda v, i, j: v * W[i] * W[j], opreduce=hmlp.add)._replace(
+        domain=in_blocks(N, N, 128)
+    ),
+    "64 columns": lambda: weighed(product(N, N, 3), outline(N, 64), outline(N, 64)),
+    "300 columns": lambda: weighed(product(N, N, 32), outline(N, 300), outline(N, 300)),
+    "nearest": lambda: _search(product(N, N, 3, opkernel=np.sqrt)),
+    "nearest with a mask": lambda: _search(product(N, N, 128, "f8"), mask_op(lambda i, j: j <= i)),
+    "counts": lambda: _tally(lambda v: np.int64(v > 0), "i8", 200),
+    "weights": lambda: _tally(lambda v: (np.int64(v > 0), np.float64(v)), "f8", 200),
+    "many bins": lambda: _tally(lambda v: np.int64(v > 0), "i8", 10**5),
+}
+
+
+@pytest.mark.parametrize("name", SINKS)
+def test_each_sink_compiles_and_keeps_to_its_registers(nvrtc, name):
+    _, report = nvrtc(SINKS[name]())
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 64
 
 
 def test_folds_compile(nvrtc):

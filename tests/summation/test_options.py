@@ -142,6 +142,13 @@ def test_each_member_of_a_batch():
     np.testing.assert_allclose(found, hmlp.kernel_logsumexp(np.stack([Y, 2 * Y]), Y, w, gamma=30), 0, RTOL)
 
 
+def test_a_ragged_gamma():
+    sets = [Y, X[:5]]
+    gamma = [1 + abs(points[:, 0]) for points in sets]
+    for found, points, own in zip(hmlp.kernel_sum(sets, gamma=gamma, rtol=RTOL), sets, gamma, strict=True):
+        np.testing.assert_allclose(found, hmlp.kernel_matrix(points, gamma=own).sum(axis=1), RTOL)
+
+
 def test_results_do_not_depend_on_the_threads():
     found = []
     for threads in (1, 3):

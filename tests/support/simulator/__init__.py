@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.support.simulator import kernels
-from tests.support.simulator.arrays import Device, asarray, asnumpy, broadcast_to, empty, ndarray
+from tests.support.simulator.arrays import Device, asarray, asnumpy, broadcast_to, current_device, empty, ndarray
 
 __all__ = ["asarray", "asnumpy", "broadcast_to", "cuda", "empty", "full", "ndarray", "ones", "zeros"]
 
@@ -28,6 +28,7 @@ def ones(shape, dtype=float):
 
 cuda = SimpleNamespace(
     Device=Device,
+    runtime=SimpleNamespace(getDevice=current_device, getDeviceCount=lambda: 2),
     Module=kernels.Module,
     compiler=SimpleNamespace(compile_using_nvrtc=kernels.compiled),
     driver=SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8, funcSetAttribute=kernels.allow_shared),

@@ -1,5 +1,6 @@
 """Arrays with a part of CuPy's interface. A name may be listed here only if CuPy 14 has it."""
 
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,37 +9,44 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 ATTRIBUTES = "shape ndim size dtype strides itemsize nbytes T mT real imag".split()
 METHODS = """all any argmax argmin astype conj copy diagonal fill item max min ravel reshape sum swapaxes take tolist
     trace view""".split()
-FUNCTIONS = """argmax argwhere array_equal atleast_2d broadcast_to clip concatenate copyto count_nonzero empty_like fill_diagonal
-    flatnonzero full_like may_share_memory moveaxis ndim ones_like packbits ravel result_type shape shares_memory split
-    stack take_along_axis where zeros_like""".split()
+FUNCTIONS = """argmax argwhere array_equal atleast_2d broadcast_to clip concatenate copyto count_nonzero empty_like
+    fill_diagonal flatnonzero full_like may_share_memory moveaxis ndim ones_like packbits ravel result_type shape
+    shares_memory split stack take_along_axis where zeros_like""".split()
+
+
+_current = ContextVar("device", default=0)
+current_device = _current.get
 
 
 class Device:
-    """An H100, as far as its limits go."""
+    """One of several H100s, as far as their limits go."""
 
-    id = 0
     attributes = {
         "MaxThreadsPerBlock": 1024,
         "MaxSharedMemoryPerBlockOptin": 232448,
         "MaxRegistersPerMultiprocessor": 65536,
     }
 
-    def __init__(self, number=0):
-        assert number == 0
+    def __init__(self, number=None):
+        self.id = current_device() if number is None else number
 
     def __enter__(self):
+        self._token = _current.set(self.id)
         return self
 
     def __exit__(self, *exception):
-        pass
+        _current.reset(self._token)
 
 
 class ndarray(NDArrayOperatorsMixin):
-    device = Device()
     __array_priority__ = 100
 
     def __init__(self, memory, base=None):
-        self._memory, self.base = memory, base
+        self._memory, self.base, self._gpu = memory, base, current_device() if base is None else base._gpu
+
+    @property
+    def device(self):
+        return Device(self._gpu)
 
     @property
     def data(self):
@@ -54,7 +62,7 @@ class ndarray(NDArrayOperatorsMixin):
         return self._memory.__array_interface__
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, self._gpu
 
     def get(self):
         return self._memory.copy()
@@ -79,7 +87,10 @@ class ndarray(NDArrayOperatorsMixin):
         return _result(self._memory[_unwrapped(key, allows_host=True)], [self])
 
     def __setitem__(self, key, value):
-        self._memory[_unwrapped(key, allows_host=True)] = _unwrapped(value)
+        _unwrapped(self)[_unwrapped(key, allows_host=True)] = _unwrapped(value)
+
+    def __len__(self):
+        return len(self._memory)
 
     def __iter__(self):
         return (self[at] for at in range(len(self)))
@@ -93,6 +104,8 @@ def _unwrapped(x, allows_host=False):
         return type(x)(_unwrapped(member, allows_host) for member in x)
     if isinstance(x, np.ndarray) and not allows_host:
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(x, ndarray) and x._gpu != current_device():
+        raise ValueError("The device where the array resides is different from the current device")
     return x._memory if isinstance(x, ndarray) else x
 
 
@@ -105,7 +118,7 @@ def _result(value, sources):
     for source in sources:
         if value is source._memory:
             return source
-        if np.may_share_memory(value, source._memory):
+        if np.may_share_memory(value, source._memory) or (value.base is not None and not source._memory.size):
             return ndarray(value, source if source.base is None else source.base)
     return ndarray(np.asarray(value))
 
@@ -124,7 +137,7 @@ def _method(name):
 
 for _name in ATTRIBUTES:
     setattr(ndarray, _name, property(lambda self, name=_name: _result(getattr(self._memory, name), [self])))
-for _name in (*METHODS, "__bool__", "__float__", "__int__", "__len__"):
+for _name in (*METHODS, "__bool__", "__float__", "__int__"):
     setattr(ndarray, _name, _method(_name))
 
 

@@ -19,8 +19,6 @@ _CONVERSIONS = {
 }
 _DEFAULT_SHARED = 48 * 1024
 
-launched = []  # The name and the number of blocks of each launch. Whoever reads it clears it.
-
 
 def compiled(source, options, **keywords):
     source = _PRELUDE + re.sub(r'asm\("(cvt\S+) .*?\);', lambda found: _CONVERSIONS[found[1]], source)
@@ -43,17 +41,16 @@ class Module:
         self._library = ctypes.CDLL(path)
 
     def get_function(self, name):
-        return Function(name, self._library[f"launch_{name}"])
+        return Function(self._library[f"launch_{name}"])
 
 
 class Function:
-    def __init__(self, name, launcher):
-        self.ptr, self.most_shared, self._name, self._launcher = self, _DEFAULT_SHARED, name, launcher
+    def __init__(self, launcher):
+        self.ptr, self.most_shared, self._launcher = self, _DEFAULT_SHARED, launcher
 
     def __call__(self, grid, block, args, shared_bytes):
         (blocks,), (threads,), (argument,) = grid, block, args
         assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared_bytes <= self.most_shared
-        launched.append((self._name, blocks))
         status = self._launcher(blocks, threads, shared_bytes, argument.tobytes(), argument.nbytes)
         assert not status, [None, "the argument has the wrong size", "threads met at different barriers"][status]
 
