@@ -110,7 +110,7 @@ class _Queuer:
 
 def _cut(length: int, unit: int, most: int) -> tuple[int, int]:
     """The number of parts, at least one, and their length, a multiple of `unit`."""
-    size = unit * max(1, ceil(length / (unit * max(most, 1))))
+    size = unit * max(1, ceil(length / (unit * most)))
     return max(1, ceil(length / size)), size
 
 

@@ -50,7 +50,7 @@ def launch_of(problem: Problem, limits: Limits, alignment: Callable[[Array], int
     work = _work(problem, ending, _of_graphs(graphs))
     if not (ending.outs[0].size and work.m):
         return None
-    tiling, is_ranged = choose(work, limits), isinstance(problem.domain, Ranges)
+    tiling = choose(work, limits)
 
     def access(arrays: Sequence[Array], most_down: int, most_across: int) -> Access:
         return _access(arrays, min(tiling.vector, most_down), min(tiling.vector, most_across), alignment)
@@ -72,7 +72,8 @@ def launch_of(problem: Problem, limits: Limits, alignment: Callable[[Array], int
         tiling=tiling._replace(split_k=min(tiling.split_k, 2), split_n=1),
         late_start=late_start,
         takes_root=square is not None,
-        is_ranged=is_ranged,
+        walks=work.walks,
+        is_ranged=isinstance(problem.domain, Ranges),
         is_banded=problem.domain.band != ALL_PAIRS,
         shared_bytes=shared_bytes(tiling, work),
         shared_bins=shared_bins(work),

@@ -74,6 +74,7 @@ class Specialization(NamedTuple):
     tiling: Tiling  # Only whether `split_k` exceeds 1 matters, and `split_n` not at all.
     late_start: bool  # Whether the fold runs from its identity, and the initial value is merged in after.
     takes_root: bool  # Whether the sink is to take the square root that was left out of `finish`.
+    walks: bool  # As in `Work`.
     is_ranged: bool
     is_banded: bool
     shared_bytes: int
@@ -122,7 +123,7 @@ def _constants(kernel: Specialization) -> str:
         "SPLITS_K": tiling.split_k > 1,
         "RANGED": kernel.is_ranged,
         "BANDED": kernel.is_banded,
-        "WALKS": kernel.sink != "store" or kernel.is_ranged,  # Or else a block of threads has one tile.
+        "WALKS": kernel.walks,
         # Whether a tile with all its columns gets code of its own.
         "UNROLLS_TWICE": outputs * costs.get("step_c", 0) <= _UNROLL_BUDGET,
         "ORDERED": "merge_c" not in graphs,

@@ -13,6 +13,7 @@ import numpy as np
 
 from hmlp.gate.arrays import Array
 from hmlp.gate.outputs import allocate_full
+from hmlp.gate.overlap import may_overlap
 from hmlp.gradients.drafts import Arrays, Variable
 from hmlp.gradients.signatures import signature
 from hmlp.gradients.stages import Gradients, Shares, Stage, depending, reversed_stages
@@ -48,7 +49,7 @@ class Operation:
         """The same into arrays for the outputs, which are in C order. All lie on one device, of either kind."""
         arrays = dict(zip([*self.inputs, *self.outputs], [*values, *buffers], strict=True))
         for buffer, result in zip(buffers, self.compute(arrays), strict=True):
-            if not np.may_share_memory(buffer, result):
+            if not may_overlap(buffer, result):
                 with np.errstate(over="ignore"):
                     buffer[...] = result.reshape(buffer.shape)
 

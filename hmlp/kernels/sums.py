@@ -133,7 +133,8 @@ def scaled_totals(kernel: Kernel, log_weights: Array | None) -> tuple[Array, flo
         totals = sums(lowered, None)[:, 0]
     else:
         term = lambda t, i, j: (exponent(t, i, j), np.float64(1 if factor is None else factor(t, i, j)))
-        in_runs = None if is_on_host or factor else (_counted, (limits.min, kernel.real.type(0)))
+        has_runs = not is_on_host and factor is None and kernel.real == np.float32
+        in_runs = (_counted, (limits.min, np.float32(0))) if has_runs else None
         merge = partial(scaled_sum, are_alike=factor is None)
         peaks, totals = kernel.fold(term, merge, (limits.min, np.float64(0)), in_runs)
     peaks[peaks == limits.max] = math.inf

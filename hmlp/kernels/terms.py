@@ -148,7 +148,7 @@ class Kernel(NamedTuple):
         members = identity if isinstance(identity, tuple) else (identity,)
         out = tuple(allocate(self.shape[:1], member.dtype, like=self.measured.a.arrays[0]) for member in members)
         problem = self._folding(term, merge, identity, out)
-        if in_runs and self.real == np.float32:
+        if in_runs:
             step, start = in_runs
             short, long = self._folding(term, step, start, out).algebra.reduce, problem.algebra.reduce
             assert short and long

@@ -23,20 +23,22 @@ def _with_values(graph: Graph, slots: list[int], *ops: Op) -> Op:
 def compose(fold: Fold, op2: Op) -> Fold:
     """The fold, whose step takes c0.. and x0.., with a step that takes v0.. and op2's inputs instead."""
     op1 = fold.step
-    step = _with_values(*_compose(op1.graph, op2.graph, len(op2.values), fold.known == "add"), op2, op1)
+    step = _with_values(*_compose(op1.graph, op2.graph, len(op2.values), fold.known == "add", "v"), op2, op1)
     return fold._replace(step=step, combine=op1.graph, term=op2.graph)
 
 
 @functools.lru_cache(CACHED_TRACES)
-def _compose(op1: Graph, op2: Graph, shift: int, fuse: bool) -> tuple[Graph, list[int]]:
+def _compose(op1: Graph, op2: Graph, shift: int, fuse: bool, state: str) -> tuple[Graph, list[int]]:
+    """`state` is the new prefix of op1's inputs c0.."""
     b = Builder()
     terms, faults = b.inline(op2, {}, 0)
     inputs = {
-        name: terms[int(name[1:])] if name[0] == "x" else b.emit("input", dtype, (), f"v{name[1:]}")
+        name: terms[int(name[1:])] if name[0] == "x" else b.emit("input", dtype, (), f"{state}{name[1:]}")
         for name, dtype in op1.inputs.items()
+        if name[0] in "cx"
     }
     results, more_faults = b.inline(op1, inputs, shift)
-    if fuse:
+    if fuse and len(results) == len(terms):
         results = [fused(b, total, term) for total, term in zip(results, terms, strict=True)]
     return b.finish(results, faults + more_faults)
 
@@ -84,18 +86,8 @@ def _followed(first: Graph, second: Graph, shift: int) -> tuple[Graph, list[int]
 
 def reducing(finish: Op, reduce: Fold) -> Op:
     """The step of a fold over j that takes the inputs of `finish` in place of its results."""
-    graph, slots = _reducing(finish.graph, reduce.step.graph, len(finish.values), reduce.known == "add")
+    graph, slots = _compose(reduce.step.graph, finish.graph, len(finish.values), reduce.known == "add", "c")
     return _with_values(graph, slots, finish, reduce.step)
-
-
-@functools.lru_cache(CACHED_TRACES)
-def _reducing(finish: Graph, step: Graph, shift: int, fuse: bool) -> tuple[Graph, list[int]]:
-    b = Builder()
-    terms, faults = b.inline(finish, {}, 0)
-    results, more_faults = b.inline(step, {f"x{n}": term for n, term in enumerate(terms)}, shift)
-    if fuse and len(results) == len(terms):
-        results = [fused(b, total, term) for total, term in zip(results, terms, strict=True)]
-    return b.finish(results, faults + more_faults)
 
 
 @functools.cache

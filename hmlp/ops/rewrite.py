@@ -67,19 +67,26 @@ def in_base_two(op: Op) -> Op:
 
 @lru_cache(CACHED_TRACES)
 def _in_base_two(graph: Graph, count: int) -> tuple[Graph, list[int], list[int | None]]:
-    """Also gives, for each new value, the old one that is multiplied into it: x is often a parameter times y."""
+    """Also gives, for each new value, the old one that is multiplied into it, if any."""
     b, at, scaled = Builder(), list[int](), list[int | None]()
     for op, dtype, args, attr in graph.nodes:
         args = tuple([at[arg] for arg in args])
         if (op, dtype, attr) == ("exp", FLOAT32, "bounded"):
-            inner, _, factors, _ = b.nodes[args[0]]
-            rate, other = sorted(factors, key=lambda x: b.nodes[x][0] != "param") if inner == "multiply" else args * 2
-            has_rate = inner == "multiply" and b.nodes[rate][0] == "param"
+            slot, y = _without_rate(b, args[0])
             factor = b.emit("param", dtype, (), count + len(scaled))
-            scaled.append(b.nodes[rate][3] if has_rate else None)
-            op, args, attr = "exp2", (b.math("multiply", factor, other if has_rate else args[0]),), None
+            scaled.append(slot)
+            op, args, attr = "exp2", (b.math("multiply", factor, y),), None
         at.append(b.emit(op, dtype, args, attr))
     return *b.finish([at[x] for x in graph.results], [at[x] for x in graph.faults]), scaled
+
+
+def _without_rate(b: Builder, x: int) -> tuple[int | None, int]:
+    """If x is a parameter times y: that parameter's slot, and y. Otherwise None and x."""
+    op, _, args, _ = b.nodes[x]
+    for rate, y in (args, args[::-1]) if op == "multiply" else ():
+        if b.nodes[rate][0] == "param":
+            return b.nodes[rate][3], y
+    return None, x
 
 
 def then_cast(graph: Graph, dtype: np.dtype) -> Graph:

@@ -18,10 +18,11 @@ from hmlp.ops.builder import TRUE
 from hmlp.ops.graph import Op
 from hmlp.ops.kinds import FLOAT64, INT64
 from hmlp.ops.loops import substituted
-from hmlp.problem.domains import ALL_PAIRS, Ranges
+from hmlp.problem.domains import Ranges
 from hmlp.problem.problem import Problem
 from hmlp.problem.sinks import Store
 from hmlp.pruning.pairs import Pairs, Solve, foldless
+from hmlp.pruning.plan import obstacle
 from hmlp.pruning.ranges import joined
 from hmlp.pruning.walks import in_blocks
 from hmlp.tape import refuse_replay
@@ -35,9 +36,7 @@ def by_cells(problem: Problem, solve: Solve) -> Problem:
     """The problem without the cells that its mask rules out, if that is worth finding out."""
     (_, m, n, _), domain = problem.shape, problem.domain
     given = domain if isinstance(domain, Ranges) else None
-    if problem.mask is None or isinstance(problem.sink, Store) or domain.band != ALL_PAIRS or problem.a.shape[:-2]:
-        return problem
-    if (given.pairs() if given else m * n) < LEAST_PAIRS or (given and (np.diff(given.range_edges) != 1).any()):
+    if (given.pairs() if given else m * n) < LEAST_PAIRS or obstacle(problem):
         return problem
     refuse_replay("its domain follows from its data")
     whole = given or in_blocks(m, n, _cell_size(m))
@@ -67,8 +66,6 @@ def _computed(op: Op, shape: tuple[int, int], like: Array, solve: Solve) -> list
 
 def _test(pairs: Pairs, edges: Sequence[np.ndarray], firsts: np.ndarray, like: Array, solve: Solve) -> Op | None:
     """The op that says whether a pair may exist in cell j of block i. None if it could never say no."""
-    if any(node[0] == "call" for node in pairs.nodes):
-        return None
     test = Assembly()
     row = test.input("i", INT64)
     column = test.math("add", test.load(firsts, row), test.input("j", INT64))

@@ -48,22 +48,24 @@ def _root_strays_in_rounds(P: Array, D: Array, W: Array) -> None:
     """For a GPU. Each round attaches, in every row at once, the strays that a rooted vertex reaches best."""
     vertices = sources = beside(P, np.arange(len(P), dtype=np.int32))
 
-    def lengths(hops: Array) -> Array:
+    def lengths(distances: Array, hops: Array) -> Array:
         hops = np.maximum(hops, 0)
-        return np.take_along_axis(D[sources], hops, 1) + W[hops, vertices]
+        return np.take_along_axis(distances, hops, 1) + W[hops, vertices]
 
     while len(sources):
-        ends = np.where(P[sources] < 0, vertices, P[sources])
+        old = P[sources]
+        ends = np.where(old < 0, vertices, old)
         for _ in range(len(P).bit_length()):  # Each doubles the hops that have been followed.
             ends = np.take_along_axis(ends, ends, 1)
         is_rooted = ends == sources[:, None]
-        rows = np.flatnonzero((~is_rooted & (P[sources] >= 0)).any(axis=1))
+        rows = np.flatnonzero((~is_rooted & (old >= 0)).any(axis=1))
         if not len(rows):
             return
-        sources, is_rooted = sources[rows], is_rooted[rows]
-        old, new = P[sources], _best_hops(np.where(is_rooted, D[sources], D.dtype.type(np.inf)), W)
+        sources, is_rooted, old = sources[rows], is_rooted[rows], old[rows]
+        distances = D[sources]
+        new = _best_hops(np.where(is_rooted, distances, D.dtype.type(np.inf)), W)
         may_join = ~is_rooted & (old >= 0) & (new >= 0)
-        excess = np.where(may_join, lengths(new) - lengths(old), np.inf)
+        excess = np.where(may_join, lengths(distances, new) - lengths(distances, old), np.inf)
         joins = may_join & (excess <= np.maximum(excess.min(axis=1, keepdims=True), 0))
         P[sources] = np.where(joins, new, old)
         sources = sources[joins.any(axis=1)]

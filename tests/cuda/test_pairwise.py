@@ -11,7 +11,7 @@ from hmlp import Histogram, TopK, pairwise, pairwise_ref
 from hmlp.cuda import launch
 from hmlp.cuda.tiling import TABLE, Tiling, forced
 from hmlp.problem.domains import Ranges
-from hmlp.pruning import cells
+from hmlp.pruning import cells, plan
 from tests.support import fuzz_device
 from tests.support.device import cp, label, numbers, same, sent
 
@@ -147,6 +147,7 @@ def domains(monkeypatch):
     """Those of the launches. Cells are small, and any problem is worth them."""
     seen, run = [], launch.run
     monkeypatch.setattr(launch, "run", lambda problem: (seen.append(problem.domain), run(problem)))
+    monkeypatch.setattr(plan, "LEAST_WORK", 1)
     monkeypatch.setattr(cells, "LEAST_PAIRS", 1)
     monkeypatch.setattr(cells, "LEAST_CELL", 4)
     return seen

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import hmlp
 from hmlp.cuda.tiling import Tiling, forced
-from hmlp.pruning import cells
+from hmlp.pruning import cells, plan
 from tests.support.device import cp, fetched
 from tests.support.fuzz_pairwise import Case, compare
 
@@ -28,7 +28,11 @@ def check(seed):
     tiling = random_tiling(case.rng) if case.rng.random() < 0.8 else None
     expected = case.outcome(hmlp.pairwise_ref)
     try:
-        with forced(tiling), patch.multiple(cells, LEAST_PAIRS=1, LEAST_CELL=case.rng.choice([1, 3, 4])):
+        with (
+            forced(tiling),
+            patch.object(plan, "LEAST_WORK", 1),
+            patch.multiple(cells, LEAST_PAIRS=1, LEAST_CELL=case.rng.choice([1, 3, 4])),
+        ):
             found = case.outcome(hmlp.pairwise, cp.asarray)
         if isinstance(expected, Exception) or "registers in a thread" in str(found):
             return False
